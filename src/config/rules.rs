@@ -21,6 +21,9 @@ pub struct Rule {
     pub max_age: MaxAge,
     #[serde(default)]
     pub grant: Grant,
+    /// While the origin cannot be reached, its last answer counts until it is this old.
+    #[serde(default)]
+    pub stale_if_error: MaxAge,
     pub stage: Option<Stage>,
     #[serde(default = "default_stage_min_size")]
     pub stage_min_size: Size,
@@ -74,6 +77,9 @@ impl Rule {
             (Some(_), None) => Err("a rule with `stage` must name one bucket in its prefix".to_owned()),
             (Some(_), _) if !self.max_age.0.is_zero() => {
                 Err("a rule with `stage` must keep max_age = \"0s\"".to_owned())
+            }
+            (Some(_), _) if !self.stale_if_error.0.is_zero() => {
+                Err("a rule with `stage` must keep stale_if_error = \"0s\"".to_owned())
             }
             (Some(Stage::Bucket(stage)), Some(own))
                 if own.covers(&stage.bucket, &stage.key) || stage.covers(&own.bucket, &own.key) =>
