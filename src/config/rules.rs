@@ -24,6 +24,10 @@ pub struct Rule {
     /// While the origin cannot be reached, its last answer counts until it is this old.
     #[serde(default)]
     pub stale_if_error: MaxAge,
+    #[serde(default)]
+    pub list_max_age: MaxAge,
+    #[serde(default)]
+    pub prefetch: bool,
     pub stage: Option<Stage>,
     #[serde(default = "default_stage_min_size")]
     pub stage_min_size: Size,
