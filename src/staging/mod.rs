@@ -21,6 +21,7 @@ pub mod reload;
 pub mod request;
 pub mod route;
 pub mod rule_probe;
+pub mod stage_probe;
 pub mod start;
 pub mod status;
 pub mod store;

@@ -1,21 +1,20 @@
-//! Finds out by trying whether an origin and a stage can keep the promises. No store says which conditions it ignores.
+//! Finds out by trying whether an origin can keep the promises. No store says which conditions it ignores.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 use http::{HeaderMap, Response, header};
 
 use crate::config::GuardChoice;
-use crate::origin::{ClientError, Origins, Payload, S3Client};
+use crate::origin::{ClientError, Payload, S3Client};
 use crate::s3::{
     HeadersExt, PartName, Prefix, Target, WRONG_ETAG, etag_of_bytes, etag_of_parts, headers, same_etag, sigv4,
 };
 use crate::staging::guard::{Guard, TAG};
-use crate::staging::store::{BucketStore, Group, Part, StageError, Store};
+use crate::staging::store::StageError;
 
-const TIMEOUT: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 /// In the key of every object that a probe writes.
 pub const KEY_MARK: &str = ".nearside-probe-";
 pub const DATA: Bytes =
@@ -227,36 +226,6 @@ pub async fn upload(client: &S3Client, target: &Target, if_match: &str) -> Resul
         client.delete(&upload).await?;
     }
     outcome
-}
-
-/// Stores, lists, reads and deletes a few bytes.
-pub async fn stage(store: &Arc<dyn Store>) -> Result<(), Unsupported> {
-    let (name, size) = (Group::random().new_data_name(1), DATA.len() as u64);
-    let trial = async {
-        let stored = store.put_data(&name, size, crate::s3::stream::once(DATA)).await?;
-        let part = Part { number: 1, size, etag: stored.etag, checksum: None, data: name.clone(), sums: stored.sums };
-        let read: Vec<Bytes> = store.read_data(&part, 0..size).try_collect().await?;
-        require(read.concat() == DATA && part.etag == etag_of_bytes(&DATA), "the stage's ETags are not MD5s")?;
-        require(store.list(&name).await?.len() == 1, "the stage does not list at once what was stored")
-    };
-    let outcome = tokio::time::timeout(TIMEOUT, trial).await;
-    store.delete(&name).await?;
-    outcome.unwrap_or_else(|_| Err(Unsupported::Unknown("the stage did not answer in time".to_owned())))
-}
-
-/// The same for a stage in a bucket, which also must not expire objects.
-pub async fn stage_bucket(origins: &Origins, prefix: &Prefix) -> Result<(), Unsupported> {
-    let bucket = BucketStore::new(origins, prefix).map_err(|error| Unsupported::Unknown(error.to_string()))?;
-    stage(&(bucket.clone() as Arc<dyn Store>)).await?;
-    let rules = bucket.client.lifecycle_rules(&prefix.bucket).await;
-    let rules =
-        rules.map_err(|error| Unsupported::Unknown(format!("cannot read the stage's lifecycle rules: {error}")))?;
-    let is_safe = !rules.iter().any(|(covered, rule)| {
-        (bucket.root.key.starts_with(covered) || covered.starts_with(&bucket.root.key))
-            && (rule.expiration().is_some_and(|end| end.days.is_some() || end.date.is_some())
-                || rule.transitions().iter().any(|step| step.days.is_some() || step.date.is_some()))
-    });
-    require(is_safe, "a lifecycle rule expires or archives the stage's objects, which would lose pending writes")
 }
 
 /// The statement that keeps direct readers from the pointers under `prefix`.

@@ -7,7 +7,7 @@ use crate::origin::ClientError;
 use crate::s3::{Operation, Reply, S3Error};
 use crate::staging::multipart::part::{self, Placed};
 use crate::staging::multipart::upload::redirected;
-use crate::staging::multipart::{abort, complete, create};
+use crate::staging::multipart::{abort, complete, create, list_parts};
 use crate::staging::request::WriteRequest;
 use crate::staging::store::UploadId;
 use crate::staging::{admit, put};
@@ -61,7 +61,7 @@ async fn serve_upload(incoming: WriteRequest, upload: Upload) -> Result<Routed, 
                 Err(error) => Err(error),
             }
         }
-        Method::GET => part::list(&incoming).await,
+        Method::GET => list_parts::serve(&incoming).await,
         Method::DELETE => abort::serve(&incoming).await,
         Method::POST => Ok(complete::serve(&incoming, upload).await?),
         _ => return Ok(Routed::Declined(incoming.into(), upload)),

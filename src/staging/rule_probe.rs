@@ -12,6 +12,7 @@ use crate::origin::{Origins, S3Client};
 use crate::s3::Prefix;
 use crate::staging::guard::Guard;
 use crate::staging::probe::{self, Unsupported};
+use crate::staging::stage_probe;
 use crate::staging::store::Store;
 use crate::telemetry::metrics;
 
@@ -43,8 +44,10 @@ impl RuleProbe {
     pub async fn keep_probing(self: Arc<Self>) {
         let mut backoff = Backoff::new(backoff::PROBE);
         loop {
-            let (origin, stage) =
-                tokio::join!(probe::origin(&self.client, &self.prefix, self.rule.guard), probe::stage(&self.store));
+            let (origin, stage) = tokio::join!(
+                probe::origin(&self.client, &self.prefix, self.rule.guard),
+                stage_probe::stage(&self.store)
+            );
             let verdict = origin.and_then(|guard| stage.map(|()| guard));
             let is_unknown = matches!(verdict, Err(Unsupported::Unknown(_)));
             let pause = if is_unknown {

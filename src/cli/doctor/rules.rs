@@ -13,6 +13,7 @@ use crate::origin::{ClientError, Origin, Origins, S3Client};
 use crate::s3::{Prefix, STANDARD, Target};
 use crate::staging::guard::Guard;
 use crate::staging::probe::{self, Unsupported};
+use crate::staging::stage_probe;
 use crate::tier::policy::Policy;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -56,7 +57,7 @@ async fn check_rule(rule: &Rule, all: &Origins, reached: &[Arc<Origin>], accepte
     if let Some(Stage::Bucket(stage)) = &rule.stage
         && all.for_bucket(&stage.bucket).ok().is_none_or(is_reached)
     {
-        findings.push(match probe::stage_bucket(all, stage).await {
+        findings.push(match stage_probe::stage_bucket(all, stage).await {
             Ok(()) => check.ok(format!("the stage {stage} keeps what it is given")),
             Err(_) if stage.bucket.ends_with(DIRECTORY_BUCKET) => check.fail(
                 format!("the stage {stage} is in a directory bucket (S3 Express), which nearside cannot use"),

@@ -7,5 +7,6 @@ pub mod abort;
 pub mod authorize;
 pub mod complete;
 pub mod create;
+pub mod list_parts;
 pub mod part;
 pub mod upload;
