@@ -22,6 +22,7 @@ mod descriptors;
 mod disk;
 mod faults;
 mod fetch;
+mod hashing;
 mod live;
 mod metadata;
 mod net;

@@ -2,6 +2,8 @@
 //!
 //! The last byte is held back until every check has passed, so no store can commit a body that fails one.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -17,6 +19,7 @@ use crate::s3::{
 
 const SIGNED_CHUNKS: &str = "STREAMING-AWS4-HMAC-SHA256-PAYLOAD";
 const SIGNED_CHUNKS_AND_TRAILER: &str = "STREAMING-AWS4-HMAC-SHA256-PAYLOAD-TRAILER";
+const CONTENT_MD5: &str = "Content-MD5";
 
 pub struct Upload {
     pub body: ByteStream,
@@ -28,6 +31,26 @@ pub struct Upload {
     pub announced: Option<HeaderName>,
     /// Set before the body's last byte is given out.
     pub trailer: Arc<OnceLock<Trailer>>,
+    pub content_md5: ContentMd5,
+}
+
+/// The client's `Content-MD5`, if it gave one. The body is checked against it unless its reader takes that over.
+pub struct ContentMd5 {
+    digest: Option<Vec<u8>>,
+    is_taken_over: Arc<AtomicBool>,
+}
+
+impl ContentMd5 {
+    /// For a reader that learns the body's MD5 anyway. It must commit nothing until the check has passed the ETag.
+    pub fn take_over(self) -> impl FnOnce(&str) -> Result<(), S3Error> {
+        self.is_taken_over.store(true, SeqCst);
+        move |etag| match self.digest {
+            Some(digest) if !etag.trim_matches('"').eq_ignore_ascii_case(&hex::encode(&digest)) => {
+                Err(mismatch(CONTENT_MD5))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 pub struct Trailer {
@@ -79,6 +102,8 @@ impl Upload {
             None => has_trailers && algorithm.crc().is_some(),
         });
         let trailer = Arc::new(OnceLock::new());
+        let digest = expected.iter().find(|expected| expected.name == CONTENT_MD5).map(|md5| md5.digest.clone());
+        let content_md5 = ContentMd5 { digest, is_taken_over: Arc::default() };
         let checker = Checker {
             raw,
             input: Bytes::new(),
@@ -90,6 +115,7 @@ impl Upload {
             trailers: Vec::new(),
             trailer: trailer.clone(),
             expected,
+            is_md5_taken_over: content_md5.is_taken_over.clone(),
             length,
             seen: 0,
             finished: false,
@@ -97,7 +123,7 @@ impl Upload {
         let body = stream::try_unfold(Box::new(checker), |mut checker| async move {
             Ok(checker.next().await?.map(|piece| (piece, checker)))
         });
-        Ok(Self { body: body.boxed(), length, sha256, was_chunked, announced, trailer })
+        Ok(Self { body: body.boxed(), length, sha256, was_chunked, announced, trailer, content_md5 })
     }
 }
 
@@ -133,7 +159,7 @@ fn stated_digests(call: &S3Request) -> Result<Vec<Expected>, S3Error> {
     let mut expected = Vec::new();
     if let Some(digest) = decode("content-md5", 16) {
         let digest = digest.ok_or_else(|| S3Error::bad_request("InvalidDigest", "The Content-MD5 is not valid."))?;
-        expected.push(Expected { hasher: Hasher::md5(), digest, name: "Content-MD5" });
+        expected.push(Expected { hasher: Hasher::md5(), digest, name: CONTENT_MD5 });
     }
     // On a Complete or a copy, a checksum is the object's and not the body's.
     let is_complete = call.method == Method::POST && call.target.query.has("uploadId");
@@ -161,6 +187,7 @@ struct Checker {
     trailers: Vec<(String, String)>,
     trailer: Arc<OnceLock<Trailer>>,
     expected: Vec<Expected>,
+    is_md5_taken_over: Arc<AtomicBool>,
     length: Option<u64>,
     seen: u64,
     finished: bool,
@@ -170,6 +197,9 @@ impl Checker {
     async fn next(&mut self) -> Result<Option<Bytes>, S3Error> {
         if self.finished {
             return Ok(None);
+        }
+        if self.is_md5_taken_over.load(SeqCst) {
+            self.expected.retain(|expected| expected.name != CONTENT_MD5);
         }
         let piece = self.next_data().await?;
         // With no stated length the body goes on in HTTP chunks, and is not whole until their end is sent.

@@ -1,6 +1,7 @@
 //! Disk I/O that never blocks a runtime thread, and files whose bytes are checked before they are sent.
 
 pub mod checked;
+pub mod direct;
 pub mod engine;
 pub mod folder;
 pub mod health;
@@ -13,6 +14,7 @@ pub mod trailer;
 pub mod writer;
 
 pub use checked::{CheckedFile, FileError, MAX_SPAN_BYTES, Span};
+pub use direct::DIRECT_ALIGNMENT;
 pub use engine::{Disk, Engine};
 pub use label::Labelled;
 pub use trailer::{CHUNK_BYTES, checksum, stored_size};

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
 
 use crate::disk::checked::CheckedFile;
+use crate::disk::direct::DirectWriter;
 use crate::disk::engine::Disk;
 use crate::disk::trailer::{CHUNK_BYTES, Trailer};
 
@@ -18,6 +19,8 @@ pub struct CheckedWriter {
     file: Arc<CheckedFile>,
     written: u64,
     open_chunk: Digest,
+    /// Set by `bypass_page_cache`.
+    direct: Option<DirectWriter>,
 }
 
 impl CheckedWriter {
@@ -26,7 +29,12 @@ impl CheckedWriter {
         let create = move || File::options().read(true).write(true).create_new(true).mode(0o600).open(path);
         let sums = std::iter::repeat_n(0, len.div_ceil(CHUNK_BYTES) as usize);
         let file = CheckedFile::new(disk, Arc::new(disk.run(create).await?), len, sums);
-        Ok(Self { file, written: 0, open_chunk: Digest::new(CrcAlgorithm::Crc32Iscsi) })
+        Ok(Self { file, written: 0, open_chunk: Digest::new(CrcAlgorithm::Crc32Iscsi), direct: None })
+    }
+
+    /// For a file that is not read until it is sealed. See `DirectWriter`; a later call may report a write's error.
+    pub fn bypass_page_cache(&mut self) {
+        self.direct = Some(DirectWriter::new(&self.file.disk, &self.file.file));
     }
 
     pub fn file(&self) -> &Arc<CheckedFile> {
@@ -43,7 +51,10 @@ impl CheckedWriter {
         if self.written + pieces.iter().map(|piece| piece.len() as u64).sum::<u64>() > self.file.len() {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "more data came than was announced"));
         }
-        self.file.disk.write(&self.file.file, self.written, pieces.clone()).await?;
+        match &mut self.direct {
+            Some(direct) => direct.write(self.written, pieces.clone()).await?,
+            None => self.file.disk.write(&self.file.file, self.written, pieces.clone()).await?,
+        }
         for piece in &pieces {
             let mut rest = &piece[..];
             while !rest.is_empty() {
@@ -63,9 +74,12 @@ impl CheckedWriter {
     }
 
     /// Writes the trailer, without syncing.
-    pub async fn seal(self, label: &[u8]) -> io::Result<Arc<CheckedFile>> {
+    pub async fn seal(mut self, label: &[u8]) -> io::Result<Arc<CheckedFile>> {
         if self.written != self.file.len() {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "less data came than was announced"));
+        }
+        if let Some(direct) = self.direct.take() {
+            direct.finish().await?;
         }
         let sums = self.file.chunks.iter().map(|chunk| chunk.sum.load(SeqCst)).collect();
         let trailer = Trailer { data_len: self.written, sums, label: label.to_vec() }.encode();

@@ -52,6 +52,33 @@ pub fn coalesce(body: ByteStream) -> ByteStream {
     pieces.boxed()
 }
 
+/// The same bytes, copied into pieces that start at a multiple of `alignment` in memory, as direct I/O needs. All but
+/// the last have the length that `piece_len` gives.
+pub fn aligned(body: ByteStream, alignment: usize, piece_len: fn() -> usize) -> ByteStream {
+    let pieces = stream::try_unfold((body.fuse(), Bytes::new()), move |(mut body, mut input)| async move {
+        let (mut buffer, mut start, mut end) = (Vec::<u8>::new(), 0, usize::MAX);
+        while buffer.len() < end {
+            if input.is_empty() {
+                // First, so that the buffer which it came in can be used again.
+                drop(std::mem::take(&mut input));
+                let Some(piece) = body.next().await else { break };
+                input = piece?;
+                continue;
+            }
+            if buffer.is_empty() {
+                let len = piece_len();
+                buffer.reserve_exact(alignment + len);
+                start = buffer.as_ptr().addr().wrapping_neg() % alignment;
+                end = start + len;
+                buffer.resize(start, 0);
+            }
+            buffer.extend_from_slice(&input.split_to(input.len().min(end - buffer.len())));
+        }
+        Ok((!buffer.is_empty()).then(|| (Bytes::from(buffer).slice(start..), (body, input))))
+    });
+    pieces.boxed()
+}
+
 /// Gives a piece only when what follows it has come, so a reader that stops at the last byte has read to the end.
 pub fn one_behind(body: ByteStream) -> ByteStream {
     let pieces = stream::unfold(body.peekable(), |mut body| async move {
@@ -80,6 +107,21 @@ mod tests {
     use futures_util::TryStreamExt;
 
     use super::*;
+
+    #[tokio::test]
+    async fn aligned_pieces_hold_the_same_bytes_and_an_error_passes() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for count in 0..40 {
+            let mut piece = || Bytes::from_iter((0..random.usize(..4) * random.usize(..1500)).map(|_| random.u8(..)));
+            let pieces: Vec<_> = (0..count).map(|_| piece()).collect();
+            let body = || stream::iter(pieces.clone()).map(Ok);
+            let cut: Vec<_> = aligned(body().boxed(), 512, || 1024).try_collect().await.unwrap();
+            assert_eq!(cut, pieces.concat().chunks(1024).collect::<Vec<_>>());
+            assert!(cut.iter().all(|piece| piece.as_ptr().addr().is_multiple_of(512)));
+            let broken = body().chain(stream::iter([Err(S3Error::internal("broken"))])).boxed();
+            assert!(aligned(broken, 512, || 1024).try_collect::<Vec<_>>().await.is_err());
+        }
+    }
 
     #[tokio::test]
     async fn tiny_pieces_are_joined_and_large_pieces_pass_as_they_are() {

@@ -15,6 +15,7 @@ pub mod peer_server;
 pub mod pointer;
 pub mod probe;
 pub mod put;
+pub mod receive;
 pub mod recent;
 pub mod release;
 pub mod reload;

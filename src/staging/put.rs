@@ -13,6 +13,7 @@ use crate::staging::admit;
 use crate::staging::commit::{Outcome, commit, conditional_put};
 use crate::staging::lookup::IfLost;
 use crate::staging::migrate::transfer::Transfer;
+use crate::staging::receive::receive;
 use crate::staging::recent::Permit;
 use crate::staging::request::WriteRequest;
 use crate::staging::rule_probe::Plan;
@@ -62,12 +63,13 @@ pub async fn admit(
 
 pub async fn stage(incoming: &WriteRequest, admitted: Admitted, upload: Upload) -> Result<Reply, S3Error> {
     let Admitted { plan, to, permit, group, data_name, size } = admitted;
-    let stored = plan.store().put_data(&data_name, size, stream::coalesce(upload.body)).await.inspect_err(|error| {
-        // So that the client's retry goes through.
-        if !matches!(error, StageError::Body(_)) {
-            plan.stop(error.to_string());
-        }
-    })?;
+    let stored =
+        receive(&**plan.store(), &data_name, size, upload.body, upload.content_md5).await.inspect_err(|error| {
+            // So that the client's retry goes through.
+            if !matches!(error, StageError::Body(_)) {
+                plan.stop(error.to_string());
+            }
+        })?;
     faults::crash_point("data_stored");
     let checksum = admit::checksum_in_headers(incoming).or_else(|| upload.trailer.get()?.checked());
     let part = Part {

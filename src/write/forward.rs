@@ -48,7 +48,7 @@ async fn buffered(outgoing: &mut OriginRequest, upload: Upload, limit: usize) ->
 }
 
 fn streamed(outgoing: &mut OriginRequest, upload: Upload) -> Payload {
-    let Upload { body, length, sha256, was_chunked, announced, trailer } = upload;
+    let Upload { body, length, sha256, was_chunked, announced, trailer, .. } = upload;
     if was_chunked {
         set_chunked(outgoing, announced.is_some());
     }

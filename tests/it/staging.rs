@@ -80,6 +80,27 @@ async fn checksums_are_verified_and_reach_the_origin(stage: Stage) -> Result<()>
     site.until_clean(&node).await
 }
 
+#[tokio::test]
+async fn uploads_in_flight_together_get_their_own_md5s_with_and_without_direct_io() -> Result<()> {
+    let (site, node, via) = staging(Stage::Disk).await?;
+    let _moves = site.hold_moves();
+    for is_refused in [0, 1] {
+        node.set("direct_io_refused", is_refused).await?;
+        let sizes = [MIB, MIB + 1, MIB + 4096, 2 * MIB - 1, 2 * MIB, 2 * MIB + 55, 2 * MIB + 56, 5 * MIB + 64];
+        let uploads = sizes.into_iter().zip(1..).map(async |(size, seed)| {
+            let (path, data) = (format!("data/{is_refused}-{size}"), pattern(seed, size));
+            let put = |md5| via.put(&path, data.clone()).header("content-md5", md5);
+            put(content_md5(&data[1..])).await?.is_error(400, "BadDigest");
+            put(content_md5(&data)).await?.is(200).has("etag", &etag_of(&data));
+            via.get(&path).await?.holds(&data).source("staged");
+            anyhow::Ok(())
+        });
+        futures_util::future::try_join_all(uploads).await?;
+    }
+    assert_eq!(site.staged(&node).iter().filter(|name| name.starts_with("data/")).count(), 16);
+    Ok(())
+}
+
 async fn conditions_are_held_against_the_real_object(stage: Stage) -> Result<()> {
     let (site, node, via) = slow_staging(stage).await?;
     let [first, second, third] = [1, 2, 3].map(|seed| pattern(seed, SLOW));

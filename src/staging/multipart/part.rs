@@ -10,11 +10,12 @@ use crate::auth::Upload;
 use crate::faults;
 use crate::origin::ClientError;
 use crate::s3::{
-    Algorithm, Checksum, HeadersExt, MAX_PART_BYTES, MAX_PARTS, Reply, S3Error, Target, coalesce, empty_reply, headers,
-    number, to_base64,
+    Algorithm, Checksum, HeadersExt, MAX_PART_BYTES, MAX_PARTS, Reply, S3Error, Target, empty_reply, headers, number,
+    to_base64,
 };
 use crate::staging::admit;
 use crate::staging::multipart::upload::OpenUpload;
+use crate::staging::receive::receive;
 use crate::staging::request::WriteRequest;
 use crate::staging::store::Part;
 use crate::staging::write_through::WriteThroughReason;
@@ -101,7 +102,7 @@ pub async fn stage(incoming: &WriteRequest, admitted: Admitted, upload: Upload) 
     let hasher = Arc::new(Mutex::new(lacking.map(Algorithm::hasher)));
     let hashing = hasher.clone();
     let body = upload.body.inspect_ok(move |piece| hashing.lock().iter_mut().for_each(|hasher| hasher.update(piece)));
-    let stored = open.store.put_data(&data, size, coalesce(body.boxed())).await?;
+    let stored = receive(&*open.store, &data, size, body.boxed(), upload.content_md5).await?;
     faults::crash_point("data_stored");
     let computed = lacking
         .zip(hasher.lock().take())

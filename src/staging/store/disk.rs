@@ -17,9 +17,12 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
-use crate::disk::{CheckedFile, CheckedWriter, Disk, Engine, FileError, folder};
+use crate::disk::{CheckedFile, CheckedWriter, DIRECT_ALIGNMENT, Disk, Engine, FileError, folder};
 use crate::faults;
-use crate::s3::{ByteStream, Hasher};
+use crate::hashing::Md5Pool;
+use crate::net::memory_budget;
+use crate::s3::ByteStream;
+use crate::s3::stream::aligned;
 use crate::staging::store::error::StageError;
 use crate::staging::store::names::{self, DATA, FOLDERS};
 use crate::staging::store::records::Part;
@@ -32,12 +35,16 @@ const TEMPORARY: &str = "tmp";
 /// The folder may have been there before nearside, so only files with this name are cleared from it.
 const TEMPORARY_PREFIX: &str = "nearside-unfinished-";
 const MAX_DOCUMENT_BYTES: u64 = 64 << 20;
-const MIN_WRITE_BYTES: usize = 256 << 10;
 const READ_BYTES: u64 = 256 << 10;
 /// Left free on the file system, so that the records of accepted data can always be written.
 const HEADROOM_BYTES: u64 = 64 << 20;
 /// A claim that no `put_data` has taken up by then was a peer's that has gone.
 const CLAIM_LIFE: Duration = Duration::from_secs(60);
+
+/// An upload fills one buffer while another is written. In a crowd, both must fit in its share of the clients' memory.
+fn write_len() -> usize {
+    if memory_budget::is_crowded() { 256 << 10 } else { 1 << 20 }
+}
 
 #[derive(Default)]
 struct Space {
@@ -62,6 +69,7 @@ pub struct DiskStore {
     name: String,
     dir: PathBuf,
     disk: Arc<Disk>,
+    md5: Md5Pool,
     pub capacity: u64,
     space: Mutex<Space>,
     is_draining: AtomicBool,
@@ -92,6 +100,7 @@ impl DiskStore {
             name: format!("{DISK_NAME_PREFIX}{node}"),
             dir: dir.to_owned(),
             disk: Disk::start(dir, engine, DEADLINE).context("cannot start the stage's threads")?,
+            md5: Md5Pool::start().context("cannot start the stage's threads")?,
             capacity,
             is_draining: AtomicBool::new(false),
         }))
@@ -240,30 +249,26 @@ impl Store for DiskStore {
         fits
     }
 
-    async fn put_data(&self, name: &str, size: u64, mut body: ByteStream) -> Result<Stored, StageError> {
+    async fn put_data(&self, name: &str, size: u64, body: ByteStream) -> Result<Stored, StageError> {
         let (to, mut temporary) = (self.path_of(name)?, self.temporary());
         self.space.lock().set(name, Some(size));
         temporary.claim = Some(name);
         let failed = |error| self.failed(error);
         let mut writer = CheckedWriter::create(&self.disk, temporary.path.clone(), size).await.map_err(failed)?;
-        let (mut md5, mut batch, mut batch_len) = (Hasher::md5(), Vec::new(), 0);
+        writer.bypass_page_cache();
+        let (mut md5, mut body) = (self.md5.hasher(), aligned(body, DIRECT_ALIGNMENT, write_len));
         while let Some(piece) = body.try_next().await.map_err(StageError::Body)? {
-            md5.update(&piece);
-            batch_len += piece.len();
-            batch.push(piece);
-            if batch_len >= MIN_WRITE_BYTES {
-                writer.append(std::mem::take(&mut batch)).await.map_err(failed)?;
-                batch_len = 0;
-            }
+            md5.update(piece.clone()).await;
+            writer.append(vec![piece]).await.map_err(failed)?;
         }
-        writer.append(batch).await.map_err(failed)?;
+        let md5 = md5.finish();
         let file = writer.seal(name.as_bytes()).await.map_err(failed)?;
         if !faults::is_on("mutant_no_data_sync") {
             file.sync().await.map_err(failed)?;
         }
         self.publish(temporary.path.clone(), to).await.map_err(failed)?;
         temporary.claim = None;
-        Ok(Stored { etag: format!("\"{}\"", hex::encode(md5.digest())), sums: String::new() })
+        Ok(Stored { etag: format!("\"{}\"", hex::encode(md5.await)), sums: String::new() })
     }
 
     fn read_data(&self, part: &Part, range: Range<u64>) -> DataStream {
