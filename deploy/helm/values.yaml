@@ -12,6 +12,9 @@ hostPaths:
   state: /var/lib/nearside      # temporary keys, and the writes of a `disk` stage
   socket: /run/nearside         # for `nearside exec` in a job's pod
 
+# Prefixes whose objects never change and all have the same readers, such as s3://datasets/imagenet/.
+datasets: []
+
 # The config file, with the keys of docs/configuration.md. The chart adds addresses, folders, [cluster] and [kubernetes].
 config:
   cache:
@@ -23,7 +26,7 @@ config:
   # identity:
   #   - {access_key: team-a, secret_key_file: /etc/nearside/secrets/team-a, role_arn: "arn:aws:iam::111122223333:role/team-a"}
   # rule:
-  #   - {prefix: datasets/, max_age: forever}
+  #   - {prefix: models/, max_age: 10m}
   #   - {prefix: checkpoints/, stage: disk}
 
 # Names of Secrets in the release's namespace.

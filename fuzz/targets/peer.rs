@@ -22,6 +22,7 @@ use nearside::internals::s3::target::encode_component;
 use nearside::internals::staging::migrate::block_push::BlockPush;
 use nearside::internals::staging::store::peer_disk::DiskCall;
 use nearside::internals::staging::store::{Entry, Stored};
+use nearside::internals::warm::everywhere::Copies;
 use nearside::internals::warm::evict::Evict;
 use nearside::internals::warm::load::FreeSpace;
 use nearside_fuzz::input;
@@ -43,6 +44,7 @@ fn check(input: &[u8]) {
     message::<Invalidation>(&call);
     message::<FreeSpace>(&call);
     message::<Evict>(&call);
+    message::<Copies>(&call);
     message::<DiskCall>(&call);
     message::<Vec<Entry>>(&call);
     message::<Stored>(&call);

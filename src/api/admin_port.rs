@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use futures_util::stream;
-use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
 use tokio_util::sync::CancellationToken;
@@ -12,7 +11,7 @@ use crate::api::authority::Authority;
 use crate::api::reply::{json_lines, text};
 use crate::api::status::{self, ClusterStatus, Status};
 use crate::api::{Proxy, prefix};
-use crate::net::{Body, Connection, Handler, memory_budget};
+use crate::net::{Body, Connection, Handler, memory_budget, receive};
 use crate::s3::{HeadersExt, S3Error};
 use crate::telemetry::metrics;
 
@@ -30,14 +29,22 @@ impl Admin {
         }
     }
 
-    async fn guarded(&self, head: Parts, connection: &Connection) -> Result<Response<Body>, S3Error> {
+    async fn guarded(
+        &self,
+        request: Request<Incoming>,
+        connection: &Arc<Connection>,
+    ) -> Result<Response<Body>, S3Error> {
+        let (head, body) = request.into_parts();
         let (proxy, authority) = (&self.proxy, Authority::of(&head, connection, &self.proxy.sources.cluster).await);
         let shown = |status: Status| if authority == Authority::Operator { status } else { status.without_names() };
         Ok(match (&head.method, head.uri.path()) {
             _ if authority == Authority::Stranger => {
                 text(StatusCode::FORBIDDEN, "this route needs loopback, or the cluster's secret (--secret-file)\n")
             }
-            (&Method::POST, "/warm") => prefix::warm_by_admin(proxy, head).await?,
+            (&Method::POST, "/warm") => prefix::warm_by_admin(proxy, head, None).await?,
+            (&Method::POST, "/warm-list") => {
+                prefix::warm_by_admin(proxy, head, Some(receive(body, connection))).await?
+            }
             (&Method::POST, "/evict") => prefix::evict(proxy, head, authority).await?,
             (&Method::POST, "/flush") => prefix::flush(proxy, head, authority).await?,
             (&Method::GET, "/status") => json_lines(stream::iter([shown(Status::of(proxy))])),
@@ -76,7 +83,7 @@ impl Handler for Admin {
                 }
                 text(StatusCode::OK, "ok\n")
             }
-            _ => self.guarded(request.into_parts().0, connection).await.unwrap_or_else(refusal),
+            _ => self.guarded(request, connection).await.unwrap_or_else(refusal),
         }
     }
 }

@@ -12,6 +12,7 @@ use crate::auth::S3Request;
 use crate::net::Body;
 use crate::origin::Origin;
 use crate::s3::{Prefix, S3Error};
+use crate::warm::evict::evict;
 
 pub const PARAMETER: &str = "x-nearside";
 
@@ -29,7 +30,8 @@ pub async fn serve(proxy: &Proxy, origin: &Arc<Origin>, call: &S3Request) -> Res
     }
     match query.get(PARAMETER).unwrap_or_default() {
         "flush" => Ok(json_lines(proxy.staging.flush(Some(prefix), Some(call.client(origin))))),
-        "warm" => prefix::warm(proxy, origin, call, prefix).await,
+        "warm" => prefix::warm(proxy, origin, call, (prefix, None)).await,
+        "evict" => Ok(json_lines(evict(&proxy.sources, origin, Some(call.client(origin)), prefix))),
         other => Err(S3Error::bad_request("InvalidArgument", format!("There is no x-nearside call `{other}`."))),
     }
 }

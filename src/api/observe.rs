@@ -3,11 +3,13 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use http::{Request, Response, header};
+use http::{HeaderValue, Request, Response, header};
 
 use crate::api::access_log::{self, Entry};
+use crate::api::status::folders::{MISSES, WAITING_HITS};
 use crate::auth::S3Request;
 use crate::config::Rules;
+use crate::live::Live;
 use crate::net::{Body, Connection};
 use crate::s3::{HeadersExt, Operation, Target, headers};
 use crate::telemetry::metrics::atomics::{StripedCounter, StripedHistogram};
@@ -30,6 +32,16 @@ pub struct RequestObserver {
     written_bytes: Option<u64>,
     /// Dropping it writes the line, so a request whose client hangs up is logged too.
     entry: Option<Box<Entry>>,
+}
+
+/// Counts a read that has waited for the origin under its folders, for `status`.
+pub fn note_wait(object: &Target, rules: &Live<Rules>, response: &Response<Body>) {
+    let folders = match response.headers().get(headers::CACHE_SOURCE).map(HeaderValue::as_bytes) {
+        Some(b"hit" | b"peer") if trace::has_asked_origin() => &WAITING_HITS,
+        Some(b"miss") if response.status().is_success() => &MISSES,
+        _ => return,
+    };
+    folders.count(&rules.load().for_object(&object.bucket, &object.key).prefix, object);
 }
 
 impl RequestObserver {

@@ -22,6 +22,7 @@ use crate::s3::{ByteStream, S3Error};
 use crate::staging::migrate::block_push::BlockPush;
 use crate::staging::store::DiskCall;
 use crate::telemetry::{metrics, trace};
+use crate::warm::everywhere::copy_for_peer;
 use crate::warm::evict::evict_here;
 use crate::warm::load::FreeSpace;
 
@@ -105,6 +106,7 @@ impl PeerPort {
             route::HEARTBEAT => json(&cluster.answer_heartbeat(&call.message()?, release)),
             route::READ => sources.read_for_peer(origins, call.message()?).await,
             route::LOAD => json(&sources.load_for_peer(origins, call.message()?).await?),
+            route::COPY => json(&copy_for_peer(sources, origins, call.message()?).await?),
             route::INVALIDATE => json(&metadata.invalidate(&call.message()?)),
             route::FREE_SPACE => json(&cache.space_for(&call.message::<FreeSpace>()?.prefix)),
             route::EVICT => json(&evict_here(sources, &call.message()?).await?),

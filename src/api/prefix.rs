@@ -9,12 +9,14 @@ use http::{Response, StatusCode};
 use crate::api::Proxy;
 use crate::api::authority::Authority;
 use crate::api::reply::json_lines;
-use crate::auth::S3Request;
+use crate::auth::{S3Request, Upload};
 use crate::net::Body;
 use crate::origin::{Origin, S3Client};
-use crate::s3::{Prefix, Query, S3Error, Target};
+use crate::s3::{ByteStream, Prefix, Query, S3Error, Target};
 use crate::staging::flush::FlushProgress;
-use crate::warm::{evict, load};
+use crate::warm::evict;
+use crate::warm::load::{self, Options, listing_refusal};
+use crate::warm::names::Names;
 
 const NEEDS_SIGNATURE: &str = "this needs root, the node's user, the cluster's secret (--secret-file), or AWS \
     credentials that may list the prefix";
@@ -23,21 +25,34 @@ pub async fn warm(
     proxy: &Proxy,
     origin: &Arc<Origin>,
     call: &S3Request,
-    prefix: Prefix,
+    objects: (Prefix, Option<Names>),
 ) -> Result<Response<Body>, S3Error> {
-    let pins = match call.target.query.get("pin") {
-        None | Some("false" | "0") => false,
-        Some("" | "true" | "1") => true,
-        Some(_) => return Err(S3Error::bad_request("InvalidArgument", "`pin` is true or false.")),
-    };
-    Ok(json_lines(load::warm(&proxy.sources, origin, call.clone(), prefix, pins).await?))
+    let options = Options { pins: is_on(call, "pin")?, is_everywhere: is_on(call, "everywhere")? };
+    Ok(json_lines(load::warm(&proxy.sources, origin, call.clone(), objects, options).await?))
 }
 
-/// `POST /warm?prefix=s3://BUCKET/PREFIX` on the admin port, signed as a call to S3 is.
-pub async fn warm_by_admin(proxy: &Proxy, head: Parts) -> Result<Response<Body>, S3Error> {
+fn is_on(call: &S3Request, switch: &str) -> Result<bool, S3Error> {
+    match call.target.query.get(switch) {
+        None | Some("false" | "0") => Ok(false),
+        Some("" | "true" | "1") => Ok(true),
+        Some(_) => Err(S3Error::bad_request("InvalidArgument", format!("`{switch}` is true or false."))),
+    }
+}
+
+/// `POST /warm?prefix=s3://BUCKET/PREFIX` on the admin port, signed as a call to S3 is. `/warm-list` has a `list`.
+pub async fn warm_by_admin(proxy: &Proxy, head: Parts, list: Option<ByteStream>) -> Result<Response<Body>, S3Error> {
     let prefix = required(prefix_in(&head)?)?;
     let call = signed_call(proxy, head, "A warm must be signed.").await?;
-    warm(proxy, proxy.origins.for_bucket(&prefix.bucket)?, &call, prefix).await
+    let origin = proxy.origins.for_bucket(&prefix.bucket)?;
+    let names = match list.map(|list| Upload::new(&call, list)).transpose()? {
+        Some(Upload { body, length, .. }) => Some(Names::receive(body, length).await?),
+        None => None,
+    };
+    // Named objects can be loaded without a listing, but only who may list can end a pin.
+    if names.is_some() && is_on(&call, "pin")? {
+        call.client(origin).check_may_list(&prefix).await.map_err(|error| listing_refusal(&prefix, &error))?;
+    }
+    warm(proxy, origin, &call, (prefix, names)).await
 }
 
 /// `POST /evict?prefix=s3://BUCKET/PREFIX` on the admin port.
@@ -68,10 +83,10 @@ async fn admit(proxy: &Proxy, head: Parts, authority: Authority, prefix: &Prefix
     let caller = signed_call(proxy, head, NEEDS_SIGNATURE).await?.client(proxy.origins.for_bucket(&prefix.bucket)?);
     match caller.check_may_list(prefix).await {
         Ok(()) => Ok(Some(caller)),
-        Err(error) => {
-            let status = error.status().unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
-            Err(S3Error::new(status, "AccessDenied", format!("cannot list {prefix}: {error}; {NEEDS_SIGNATURE}")))
+        Err(error) if error.status() == Some(StatusCode::FORBIDDEN) => {
+            Err(S3Error::forbidden("AccessDenied", format!("cannot list {prefix}: {error}; {NEEDS_SIGNATURE}")))
         }
+        Err(error) => Err(listing_refusal(prefix, &error)),
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
 
-use crate::api::observe::RequestObserver;
+use crate::api::observe::{RequestObserver, note_wait};
 use crate::api::{Proxy, control, hand_in, sts};
 use crate::auth::S3Request;
 use crate::net::{Body, Connection, Handler, error_response, receive};
@@ -80,6 +80,7 @@ impl Proxy {
             }
             Method::GET | Method::HEAD => {
                 let response = self.reader.serve(origin, &call).await?;
+                note_wait(&call.target, &self.sources.rules, &response);
                 if call.method == Method::GET { connection.admit(response) } else { Ok(response) }
             }
             Method::PUT | Method::POST | Method::DELETE | Method::OPTIONS | Method::PATCH => {

@@ -4,6 +4,7 @@ pub mod doctor;
 pub mod exec;
 pub mod flush;
 pub mod logging;
+pub mod name_file;
 pub mod remote;
 pub mod runtime;
 pub mod serve;
@@ -50,19 +51,9 @@ enum Command {
         keep: bool,
     },
     /// Load a prefix into the cluster's cache, reading as the AWS credentials that this command finds
-    #[command(
-        after_help = "Examples:\n  nearside warm s3://datasets/imagenet/\n  nearside warm s3://models/base/ --pin"
-    )]
-    Warm {
-        #[command(flatten)]
-        arguments: warm::Arguments,
-        /// Keep it there until `nearside evict`
-        #[arg(long, env = "NEARSIDE_PIN")]
-        pin: bool,
-    },
+    Warm(warm::WarmArguments),
     /// Drop a prefix from every node's cache, and unpin it
-    #[command(after_help = "Example:\n  nearside evict s3://datasets/imagenet/")]
-    Evict(warm::Arguments),
+    Evict(warm::EvictArguments),
     /// Simulate the placement of blocks in a large cluster
     #[command(hide = true)]
     Simulate(simulate::Arguments),
@@ -91,7 +82,7 @@ pub fn main() -> ExitCode {
     }
     let outcome = match arguments.command {
         Command::Serve(arguments) => serve::run(arguments),
-        Command::Warm { arguments, pin } => block_on(warm::warm(arguments, pin)),
+        Command::Warm(arguments) => block_on(warm::warm(arguments)),
         Command::Evict(arguments) => block_on(warm::evict(arguments)),
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Completions { shell } => print_completions(shell),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use bytes::Bytes;
 use http::{Method, Request, StatusCode};
-use http_body_util::{BodyExt, Empty};
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
@@ -48,15 +48,15 @@ impl Remote {
     pub async fn call(&self, method: Method, path_and_query: &str) -> anyhow::Result<JsonLines> {
         let address = self.admin.0;
         let request = Request::builder().method(method).uri(format!("http://{address}{path_and_query}"));
-        self.send(request.body(())?).await
+        self.send(request.body(Bytes::new())?).await
     }
 
     /// A call that is signed with this process's own AWS credentials. The route's "bucket" is its path.
-    pub async fn call_signed(&self, request: &OriginRequest) -> anyhow::Result<JsonLines> {
-        self.send(self.sign(request).await?).await
+    pub async fn call_signed(&self, request: &OriginRequest, body: Bytes) -> anyhow::Result<JsonLines> {
+        self.send(self.sign(request, body).await?).await
     }
 
-    async fn sign(&self, request: &OriginRequest) -> anyhow::Result<Request<()>> {
+    async fn sign(&self, request: &OriginRequest, body: Bytes) -> anyhow::Result<Request<Bytes>> {
         let region = region_from_environment().unwrap_or_else(|| "us-east-1".to_owned());
         let credentials = load_standard(None, &region, &Detour::default()).await;
         let scope = SigningScope {
@@ -67,7 +67,7 @@ impl Remote {
             service: "s3",
             credentials: Some(&credentials.context("cannot load your AWS credentials")?),
         };
-        Ok(scope.seal(request, &Payload::EMPTY.sha256())?)
+        Ok(scope.seal(request, &Payload::Bytes(body.clone()).sha256())?.map(|()| body))
     }
 
     /// Signs only if the node does not take this user for an operator, as an operator needs no AWS credentials.
@@ -75,20 +75,20 @@ impl Remote {
         let Target { bucket: route, query, .. } = &request.target;
         match self.call(request.method.clone(), &format!("/{route}?{}", query.canonical())).await {
             Err(error) if error.downcast_ref().is_some_and(|it: &Refusal| it.status == StatusCode::FORBIDDEN) => {
-                self.send(self.sign(request).await.context(error)?).await
+                self.send(self.sign(request, Bytes::new()).await.context(error)?).await
             }
             outcome => outcome,
         }
     }
 
-    async fn send(&self, mut request: Request<()>) -> anyhow::Result<JsonLines> {
+    async fn send(&self, mut request: Request<Bytes>) -> anyhow::Result<JsonLines> {
         let address = self.admin.0;
         if let Some(file) = &self.secret_file {
             let called = request.uri().path_and_query().map_or("", |called| called.as_str());
             let proof = ClusterSecret::new(&read_cluster_secret(file)?).admin_proof(request.method(), called);
             request.headers_mut().insert(ADMIN_PROOF, proof.parse()?);
         }
-        let sent = Client::builder(TokioExecutor::new()).build_http().request(request.map(|()| Empty::<Bytes>::new()));
+        let sent = Client::builder(TokioExecutor::new()).build_http().request(request.map(Full::new));
         let reply = async { anyhow::Ok(tokio::time::timeout(TIMEOUT, sent).await??) };
         let reply = reply.await.with_context(|| format!("no nearside answers at {address}; is --admin right?"))?;
         let status = reply.status();

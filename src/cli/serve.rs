@@ -20,6 +20,7 @@ use crate::node::{Node, Stop, systemd};
 
 Examples:
   nearside serve --origin http://127.0.0.1:9000 --cache-dir /mnt/nvme/nearside --cache-size 1TiB
+  nearside serve --origin http://127.0.0.1:9000 --dataset s3://datasets/imagenet/
   nearside serve --config /etc/nearside/nearside.toml --log-format json --access-log")]
 pub struct Arguments {
     #[command(flatten)]

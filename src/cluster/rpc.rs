@@ -18,6 +18,7 @@ pub mod route {
     pub const INVALIDATE: &str = "/changed";
     pub const READ: &str = "/read";
     pub const LOAD: &str = "/load";
+    pub const COPY: &str = "/copy";
     pub const FREE_SPACE: &str = "/room";
     pub const SAVE_PINS: &str = "/save-pins";
     pub const STATUS: &str = "/status";

@@ -5,14 +5,20 @@ use std::path::Path;
 
 use anyhow::Context;
 
-const MAX_FILE_BYTES: u64 = 16 << 20;
+use crate::config::values::Size;
+
+const MAX_FILE: Size = Size(16 << 20);
 
 /// Reads UTF-8, or UTF-16 with a byte-order mark, as Windows editors and PowerShell write it.
 pub fn read_text(path: &Path) -> anyhow::Result<String> {
+    read_text_within(path, MAX_FILE)
+}
+
+pub fn read_text_within(path: &Path, limit: Size) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    let read = std::fs::File::open(path).and_then(|file| file.take(limit.0 + 1).read_to_end(&mut bytes));
     read.with_context(|| path.display().to_string())?;
-    anyhow::ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{} is larger than 16 MiB", path.display());
+    anyhow::ensure!(bytes.len() as u64 <= limit.0, "{} is larger than {} MiB", path.display(), limit.0 >> 20);
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     anyhow::ensure!(!is_malformed, "{} is not text in UTF-8; save it in that encoding", path.display());
     Ok(text.into_owned())

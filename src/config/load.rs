@@ -7,7 +7,8 @@ use toml::{Table, Value};
 
 use crate::config::digests::Digests;
 use crate::config::values::{Address, Endpoint, Size};
-use crate::config::{Addressing, Config, LogFormat, check, file, typed};
+use crate::config::{Addressing, Config, LogFormat, check, datasets, file, typed};
+use crate::s3::Prefix;
 
 // What flags and variables say. It beats the file. A doc comment here would go into `--help`.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -31,6 +32,10 @@ pub struct Overrides {
     /// The size of all cache folders together [default: 10GiB]
     #[arg(long, env = "NEARSIDE_CACHE_SIZE", value_name = "SIZE")]
     pub cache_size: Option<Size>,
+    /// A prefix whose objects never change and all have the same readers; repeat it, or use commas, for several
+    #[arg(long = "dataset", env = "NEARSIDE_DATASET", value_name = "s3://BUCKET/PREFIX", value_delimiter = ',')]
+    #[arg(value_parser = datasets::parse)]
+    pub datasets: Vec<Prefix>,
     /// How the log on standard error is written [default: text]
     #[arg(long, env = "NEARSIDE_LOG_FORMAT", value_name = "FORMAT")]
     pub log_format: Option<LogFormat>,
@@ -42,7 +47,7 @@ pub struct Overrides {
 impl Config {
     pub fn load(file: Option<&Path>, overrides: Overrides) -> anyhow::Result<Self> {
         let text = file.map(file::read_text).transpose().context("cannot read the config file")?.unwrap_or_default();
-        let mut config = Self::parse_with_origin(&text, file.unwrap_or(Path::new("")), overrides.origin.as_ref())?;
+        let mut config = Self::parse_with(&text, file.unwrap_or(Path::new("")), &overrides)?;
         if let Some(file) = file.filter(|_| config.digests.is_empty() && overrides.origin.is_none()) {
             anyhow::bail!(
                 "{} is empty, or has only comments; name the store with `endpoint` under [[origin]]",
@@ -70,19 +75,23 @@ impl Config {
 
     /// `file` is named in errors, and relative paths start at its folder.
     pub fn parse(text: &str, file: &Path) -> anyhow::Result<Self> {
-        Self::parse_with_origin(text, file, None)
+        Self::parse_with(text, file, &Overrides::default())
     }
 
-    fn parse_with_origin(text: &str, file: &Path, origin: Option<&Endpoint>) -> anyhow::Result<Self> {
+    /// Takes the overrides that the checks must see.
+    fn parse_with(text: &str, file: &Path, overrides: &Overrides) -> anyhow::Result<Self> {
         let located = |fault: file::Fault| anyhow::anyhow!(fault.describe(text, file));
         let mut config: Self = toml::from_str(text).map_err(|error| located(error.into()))?;
         config.anchor_paths(file.parent().unwrap_or(Path::new("")));
+        let written = toml::from_str(text).map_err(|error| located(error.into()))?;
+        for dataset in config.datasets.iter().chain(&overrides.datasets) {
+            config.rules.add_dataset(dataset, &written).map_err(located)?;
+        }
         check::complete(&mut config).map_err(located)?;
-        if let Some(endpoint) = origin {
+        if let Some(endpoint) = &overrides.origin {
             anyhow::ensure!(config.origins.len() == 1, "--origin cannot say which of the file's origins it replaces");
             config.origins[0].get_mut().endpoint = Some(endpoint.clone());
         }
-        let written = toml::from_str(text).map_err(|error| located(error.into()))?;
         check::no_blank_origin(&written, &config).map_err(located)?;
         config.digests = Digests::of(&written, &config);
         Ok(config)

@@ -6,6 +6,7 @@ pub mod chart_schema;
 pub mod check;
 pub mod cluster;
 pub mod cpus;
+pub mod datasets;
 pub mod digests;
 pub mod file;
 pub mod kubernetes;
@@ -55,6 +56,9 @@ pub struct Config {
     pub origins: Vec<Spanned<Origin>>,
     #[serde(rename = "identity")]
     pub identities: Vec<Spanned<Identity>>,
+    /// Each has its rule in `rules`, once the file is loaded.
+    #[serde(deserialize_with = "datasets::key")]
+    datasets: Vec<crate::s3::Prefix>,
     #[serde(rename = "rule")]
     pub rules: Rules,
     pub staging: Staging,
@@ -81,6 +85,7 @@ impl Default for Config {
             kubernetes: Kubernetes::default(),
             origins: Vec::new(),
             identities: Vec::new(),
+            datasets: Vec::new(),
             rules: Rules::default(),
             staging: Staging::default(),
             prices: archive::Prices::default(),

@@ -28,7 +28,7 @@ fn refusal(text: &str, (character, fault): (char, &str)) -> String {
     format!("`{}` {fault}. If `{character}` is part of the name, write `[{character}]`", text.escape_debug())
 }
 
-fn check_visible(text: &str) -> Result<(), String> {
+pub fn check_visible(text: &str) -> Result<(), String> {
     if text.trim().is_empty() {
         return Err("the value is blank; fill it in, or leave it out".to_owned());
     }
@@ -71,6 +71,11 @@ fn unescape(text: &str) -> String {
         plain.push(*character);
     }
     plain
+}
+
+/// How to type a prefix so that it is taken as it is. It must end in neither a space nor a quote.
+pub fn escape(prefix: &str) -> String {
+    prefix.chars().map(|c| if "$*{[".contains(c) { format!("[{c}]") } else { c.to_string() }).collect()
 }
 
 /// Expands `~`.
@@ -128,7 +133,7 @@ pub(super) fn name_key<'de, D: Deserializer<'de>, T: From<String>>(deserializer:
 }
 
 /// Wider than Amazon's rule for new buckets: old ones have capitals and `_`, and Ceph's have `TENANT:`.
-pub(super) fn is_bucket_name(name: &str) -> bool {
+pub fn is_bucket_name(name: &str) -> bool {
     name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._:".contains(&byte))
         && name.contains(|c: char| c.is_ascii_alphanumeric())
         && name.matches(':').count() <= 1
@@ -144,18 +149,23 @@ pub fn url_prefix(text: &str) -> Result<Prefix, String> {
     Err(format!("`{}` does not have the form s3://BUCKET/PREFIX", text.escape_debug()))
 }
 
+/// `None` if it has no scheme.
+pub fn without_scheme(text: &str) -> Result<Option<&str>, String> {
+    match text.split_once("://").filter(|(scheme, _)| !scheme.contains('/')) {
+        Some((scheme, rest)) if SCHEMES.contains(&scheme.to_ascii_lowercase().as_str()) => Ok(Some(rest)),
+        // The rest of such a URL may hold a password.
+        Some((scheme, _)) => {
+            Err(format!("`{}://` does not name a bucket; write s3://BUCKET/PREFIX", scheme.escape_debug()))
+        }
+        None => Ok(None),
+    }
+}
+
 /// `BUCKET/PREFIX`, with or without a scheme.
 fn prefix(text: &str) -> Result<Prefix, String> {
     // No bucket's name begins with a space. A key may end with one, so that is not guessed at.
     let text = text.trim_start();
-    let rest = match text.split_once("://").filter(|(scheme, _)| !scheme.contains('/')) {
-        Some((scheme, rest)) if SCHEMES.contains(&scheme.to_ascii_lowercase().as_str()) => rest,
-        // The rest of such a URL may hold a password.
-        Some((scheme, _)) => {
-            return Err(format!("`{}://` does not name a bucket; write s3://BUCKET/PREFIX", scheme.escape_debug()));
-        }
-        None => text,
-    };
+    let rest = without_scheme(text)?.unwrap_or(text);
     literal(text)?;
     if rest.replace("[*]", "").contains('*') {
         let fault = "holds a wildcard; a prefix names one bucket, and covers every key that begins with the rest";

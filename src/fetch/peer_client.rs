@@ -62,8 +62,18 @@ impl Fetcher {
             false if self.hops == Hops::One || self.sources.popularity.is_hot(block.key, offset) => Priority::IfReused,
             false => return None,
         };
+        self.copy_as(route, info, block, priority)
+    }
+
+    pub fn copy_as(
+        self: &Arc<Self>,
+        route: &Route,
+        info: &Arc<ObjectInfo>,
+        block: Block,
+        priority: Priority,
+    ) -> Option<Fill> {
         let hops = if route.relay.is_some() { self.hops } else { Hops::One };
-        match cache.claim_from(block.key, Urgency::Now, hops) {
+        match self.sources.cache.claim_from(block.key, Urgency::Now, hops) {
             FillEntry::Ours(claim) => {
                 let (fetcher, route, info, provenance) =
                     (self.clone(), route.clone(), info.clone(), claim.provenance());

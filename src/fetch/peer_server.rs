@@ -56,7 +56,7 @@ impl Sources {
     }
 
     /// The version is the requester's claim. No block gets that name until the origin's reply has shown the same.
-    fn fetcher_for_peer(
+    pub fn fetcher_for_peer(
         self: &Arc<Self>,
         origins: &Origins,
         wanted: BlockRequest,

@@ -101,7 +101,7 @@ impl Reloader {
         needs_restart.retain(|key| match key.split('.').next() {
             // Only `nearside tier` reads the prices.
             Some("identity" | "prices") => false,
-            Some("rule") => !takes_rules,
+            Some("rule" | "datasets") => !takes_rules,
             Some("tls") => tls.is_none(),
             _ if CLUSTER_TLS.contains(&key.as_str()) => peer_tls.is_none(),
             _ if key == "cluster.peers" => table.is_none(),
@@ -112,18 +112,20 @@ impl Reloader {
         if !takes_rules {
             // A value that is back at what it was at the start may still not be the one in force.
             let earlier = self.proxy.reload_status.lock().needs_restart.clone();
-            needs_restart.extend(changed.iter().cloned().chain(earlier).filter(|key| key.starts_with("rule.")));
+            let is_of_rules = |key: &String| key.starts_with("rule.") || key == "datasets";
+            needs_restart.extend(changed.iter().cloned().chain(earlier).filter(is_of_rules));
         }
         let has_changed = |table| changed.iter().any(|key| key.split('.').next() == Some(table));
+        let has_new_rules = has_changed("rule") || has_changed("datasets");
         if has_changed("identity") {
             keyring.list(config, origins);
         }
-        if let Some(probes) = probes.filter(|_| takes_rules && has_changed("rule")) {
+        if let Some(probes) = probes.filter(|_| takes_rules && has_new_rules) {
             staging.set_probes(probes);
             sources.rules.store(Arc::new(config.rules.clone()));
         }
         // A key may stand for someone else now, and a grant for other objects.
-        if has_changed("identity") || has_changed("rule") {
+        if has_changed("identity") || has_new_rules {
             sources.metadata.validations.forget_all();
         }
         for (current, new) in [(&self.tls, tls), (&self.peer_tls, peer_tls)] {

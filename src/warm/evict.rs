@@ -38,7 +38,7 @@ pub fn evict(
     prefix: Prefix,
 ) -> BoxStream<'static, Progress> {
     let search = if caller.is_some() { Search::Named } else { Search::NamedAndUnnamed };
-    let job = Job::new(sources, caller.unwrap_or_else(|| S3Client::as_node(origin)), prefix);
+    let job = Job::new(sources, caller.unwrap_or_else(|| S3Client::as_node(origin)), prefix, None);
     job.clone().report(async move { job.evict(search).await })
 }
 
@@ -55,7 +55,7 @@ impl Job {
     /// The listing finds the blocks whose labels hold no name, and the search those of objects that it does not show.
     async fn evict(&self, search: Search) -> Result<(), String> {
         let view = self.sources.cluster.view();
-        view.down.iter().for_each(|peer| peer.check_up().unwrap_or_else(|error| self.fail_at(peer, &error)));
+        self.fail_for_down_peers(&view);
         let (mut peers, mut objects) = (view.up.clone(), self.objects());
         let mut evict = Evict { prefix: self.prefix.to_string(), objects: Vec::new(), search: Search::None };
         loop {

@@ -1,7 +1,9 @@
 //! What `warm` and `evict` share: a job on all objects under a prefix, which reports its progress.
 
+pub mod everywhere;
 pub mod evict;
 pub mod load;
+pub mod names;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,10 +16,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::access::store::FOLDER;
 use crate::cache::ObjectId;
-use crate::cluster::{Peer, PeerError};
+use crate::cluster::{Peer, PeerError, View};
 use crate::fetch::Sources;
-use crate::origin::S3Client;
+use crate::origin::{ClientError, S3Client};
 use crate::s3::{Listed, Prefix, Target};
+use crate::warm::names::{Found, Names};
 
 const REPORT_PERIOD: Duration = Duration::from_secs(1);
 const MAX_FAILURES_NAMED: usize = 20;
@@ -37,18 +40,26 @@ pub struct Progress {
     /// Why an eviction could not count the objects. It has dropped them all the same.
     #[serde(default)]
     pub unlisted: Option<String>,
+    /// Objects that a warm leaves out, as their keys have an empty, `.` or `..` part.
+    #[serde(default)]
+    pub skipped: u64,
+    /// How many nodes get a copy each, in a warm for all of them.
+    #[serde(default)]
+    pub copies: u64,
 }
 
 struct Job {
     sources: Arc<Sources>,
     client: S3Client,
     prefix: Prefix,
+    /// `None` for all under the prefix.
+    names: Option<Names>,
     progress: Mutex<Progress>,
 }
 
 impl Job {
-    fn new(sources: &Arc<Sources>, client: S3Client, prefix: Prefix) -> Arc<Self> {
-        Arc::new(Self { sources: sources.clone(), client, prefix, progress: Mutex::default() })
+    fn new(sources: &Arc<Sources>, client: S3Client, prefix: Prefix, names: Option<Names>) -> Arc<Self> {
+        Arc::new(Self { sources: sources.clone(), client, prefix, names, progress: Mutex::default() })
     }
 
     fn report(
@@ -80,16 +91,31 @@ impl Job {
         self.fail(format!("node {}: {error}", peer.name()));
     }
 
-    /// Without those that are never cached, such as the markers of folders.
-    fn objects(&self) -> BoxStream<'static, Result<(Target, u64), String>> {
-        let (Prefix { bucket, key }, prefix) = (self.prefix.clone(), self.prefix.to_string());
-        let listed = self.client.list(&bucket, &key).map_err(move |error| format!("cannot list {prefix}: {error}"));
-        let named = listed.map_ok(move |Listed { key, size, .. }| (Target::object(&bucket, &key), size));
+    fn fail_for_down_peers(&self, view: &View) {
+        view.down.iter().for_each(|peer| peer.check_up().unwrap_or_else(|error| self.fail_at(peer, &error)));
+    }
+
+    /// Without nearside's own notes.
+    fn findings(&self) -> BoxStream<'_, Result<Found, ClientError>> {
+        let found = match &self.names {
+            Some(names) => names.find(&self.client, &self.prefix),
+            None => self.client.list(&self.prefix.bucket, &self.prefix.key).map_ok(Found::Object).boxed(),
+        };
         let hides_notes = self.sources.access.hides_notes_from(&self.prefix);
-        let is_note = move |target: &Target| hides_notes && target.key.starts_with(FOLDER);
-        named
-            .try_filter(move |(target, size)| std::future::ready(target.is_plain() && *size > 0 && !is_note(target)))
-            .boxed()
+        let is_note = |found: &Found| matches!(found, Found::Object(listed) if listed.key.starts_with(FOLDER));
+        found.try_filter(move |found| std::future::ready(!(hides_notes && is_note(found)))).boxed()
+    }
+
+    /// Without those that are never cached, such as the markers of folders.
+    fn objects(&self) -> BoxStream<'_, Result<(Target, u64), String>> {
+        let objects = self.findings().map_err(|error| format!("cannot list {}: {error}", self.prefix));
+        let objects = objects.try_filter_map(|found| {
+            std::future::ready(Ok(match found {
+                Found::Object(Listed { key, size, .. }) => Some((Target::object(&self.prefix.bucket, &key), size)),
+                Found::Nothing(_) => None,
+            }))
+        });
+        objects.try_filter(|(target, size)| std::future::ready(target.is_plain() && *size > 0)).boxed()
     }
 
     fn count(&self, target: &Target, size: u64) -> ObjectId {

@@ -253,6 +253,7 @@ async fn the_admin_port_takes_the_secret_in_place_of_loopback() -> Result<()> {
     node.set("nothing_is_loopback", 1).await?;
     node.admin().get("healthz").await?.is(200);
     node.setup.write("wrong", "not-the-secret-of-this-cluster");
+    pool.put_many("data/a b", 1, 1);
     for command in ["warm", "evict"] {
         for more in [&[][..], &["--secret-file", "wrong"]] {
             let refusal = pool.run(0, "admin", &[&[command, "s3://data/"], more].concat()).await?.unwrap_err();

@@ -152,3 +152,125 @@ async fn a_head_that_pre_stages_loads_into_the_owners() -> Result<()> {
     assert_eq!(pool.block_files(), 3);
     read_without_the_origin(&pool, 0, &objects).await
 }
+
+#[tokio::test]
+async fn a_warm_that_would_load_nothing_fails_and_names_the_cause() -> Result<()> {
+    let pool = Pool::of(1).await?;
+    pool.put_many("data/set/", 2, KIB);
+    pool.store.put("data/hollow/", "");
+    for (url, cause) in [
+        ("s3://data/sat/", "no object's name begins with s3://data/sat/"),
+        ("s3://data/set/*", "wildcard"),
+        ("s3://data/set/?", "wildcards"),
+        ("s3://data/set/{0..1}", "braces"),
+        ("s3://data/hollow/", "only empty objects"),
+        ("s3://absent/set/", "404 Not Found: there is no bucket `absent`"),
+    ] {
+        let complaint = pool.run(0, "admin", &["warm", url]).await?.unwrap_err();
+        assert!(complaint.contains(cause) && !complaint.contains("503"), "{complaint}");
+    }
+    warm(&pool.via(0), "sat/").await?.is_error(404, "NoSuchKey");
+    pool.store.put("data/set/odd//key", "x");
+    let last = last_line(&warm(&pool.via(0), "set/").await?)?;
+    assert_eq!((&last["objects"], &last["skipped"]), (&2.into(), &1.into()));
+    Ok(())
+}
+
+#[tokio::test]
+async fn everywhere_puts_a_copy_on_each_node_for_one_fetch_in_each_zone() -> Result<()> {
+    let apart = |index, setup: &mut Setup| setup.tables += if index == 3 { "zone = \"far\"\n" } else { "" };
+    let mut pool = Pool::begin(4, apart).await?;
+    pool.set("peer_deadline_ms", 30_000).await?;
+    for (node, pooled) in pool.nodes.iter().zip([2, 2, 2, 0]) {
+        until_peers(node, "pooled", pooled).await?;
+        until_peers(node, "apart", 3 - pooled).await?;
+    }
+    let objects = [pool.put_many("data/model/large", 1, 2 * BLOCK + 1), pool.put_many("data/model/", 5, KIB)].concat();
+    let said = pool.run(0, "admin", &["warm", "s3://data/model/", "--everywhere", "--pin"]).await?.unwrap();
+    assert_eq!(said, "loaded and pinned 6 objects, 16.00 MiB, on each of 4 nodes\n");
+    assert!(pool.store.bytes_sent() < (4 * BLOCK + MIB) as u64);
+    pool.nodes[1].restart().await?;
+    pool.nodes[1].until_zero("nearside_cache_scanning").await?;
+    for node in &pool.nodes {
+        assert_eq!(node.block_files().len(), 8);
+        assert!(node.metric(PINNED, &[]).await? > (2 * BLOCK) as f64);
+        for (path, data) in &objects {
+            node.client("admin").get(path).await?.holds(data).source("hit");
+        }
+    }
+
+    let evict = |client: Client| client.post("data", "").query("x-nearside", "evict").query("prefix", "model/");
+    pool.store.set_user(User::new(&keys("bob")).allow(&[Action::Read], "data/"));
+    evict(pool.nodes[2].client("bob")).await?.is_error(403, "AccessDenied");
+    until_peers(&pool.nodes[2], "pooled", 2).await?;
+    assert_eq!(last_line(&evict(pool.via(2)).await?)?["failed"], 0);
+    assert_eq!((pool.block_files(), pool.sum(PINNED, &[]).await?), (0, 0.0));
+
+    pool.nodes[2].process.kill()?;
+    let complaint = pool.run(0, "admin", &["warm", "s3://data/model/0", "--everywhere"]).await?.unwrap_err();
+    assert!(complaint.contains("node-2"), "{complaint}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn everywhere_needs_room_for_all_of_it_on_the_smallest_node() -> Result<()> {
+    let pool = Pool::set_up(2, |index, setup| setup.cache_size = ["1GiB", "8MiB"][index]).await?;
+    pool.put_many("data/model/", 9, MIB);
+    let complaint = pool.run(0, "admin", &["warm", "s3://data/model/", "--everywhere"]).await?.unwrap_err();
+    assert!(complaint.contains("does not fit") && complaint.contains("node-1"), "{complaint}");
+    assert_eq!(pool.block_files(), 0);
+    Ok(())
+}
+
+async fn warm_list(pool: &Pool, list: &str, more: &[&str]) -> Result<Result<String, String>> {
+    pool.nodes[0].setup.write("list", list);
+    pool.run(0, "admin", &[&["warm", "--from-file", "list"], more].concat()).await
+}
+
+#[tokio::test]
+async fn a_file_names_exactly_what_is_loaded() -> Result<()> {
+    let pool = Pool::of(2).await?;
+    let objects = pool.put_many("data/set/", 200, 10);
+    pool.put_many("data/set/sub/", 2, 10);
+    pool.put_many("data/set/[*] a+é", 1, 10);
+    let typed = "\u{feff}# shards\r\n\r\n s3://data/set/1 \r\n\"s3a://data/set/[*] a+é0\"\r\ns3://data/set/sub\rs3://data/set/1";
+    let said = warm_list(&pool, typed, &["--pin"]).await?.unwrap();
+    assert_eq!((&*said, pool.block_files()), ("loaded and pinned 4 objects under s3://data/set/, 40 B\n", 4));
+    pool.run(0, "admin", &["evict", "s3://data/set/"]).await?.unwrap();
+    assert_eq!((pool.block_files(), pool.sum(PINNED, &[]).await?), (0, 0.0));
+
+    pool.store.reset_counts();
+    let keys: String = (100..200).map(|index| format!("./{index}\n")).collect();
+    let said = warm_list(&pool, &format!("{keys}sub/\nsub/0"), &["s3://data/set"]).await?.unwrap();
+    assert!(said.starts_with("loaded 102 objects") && pool.store.requests().len() < 220, "{said}");
+    read_without_the_origin(&pool, 1, &objects[100..]).await?;
+
+    for (list, more, cause) in [
+        ("s3://data/set/0\ns3://data/set/su", &[][..], "s3://data/set/su: there is no such object or folder"),
+        ("s3://data/set/*.tar", &[], "wildcards"),
+        ("s3://absent/k", &[], "there is no bucket `absent`"),
+        ("s3://data/set/0\npath", &[], "list:2: `path` does not have the form"),
+        ("s3://data/other", &["s3://data/set/"], "list:1: s3://data/other is not under s3://data/set/"),
+        ("# nothing\n", &[], "list names no object"),
+    ] {
+        let complaint = warm_list(&pool, list, more).await?.unwrap_err();
+        assert!(complaint.contains(cause), "{complaint}");
+    }
+    read_without_the_origin(&pool, 1, &objects[..1]).await
+}
+
+#[tokio::test]
+async fn a_list_needs_the_right_to_read_and_a_pin_the_right_to_list() -> Result<()> {
+    let pool = Pool::of(1).await?;
+    pool.store.set_user(User::new(&keys("alice")).allow(&[Action::Read], "data/open/"));
+    pool.put_many("data/open/", 40, 10);
+    pool.put_many("data/closed/", 1, 10);
+    let names: String = (0..40).map(|index| format!("open/{index}\n")).collect();
+    pool.nodes[0].setup.write("list", &format!("{names}closed/0"));
+    let words = ["warm", "s3://data/", "--from-file", "list", "--pin"];
+    assert!(pool.run(0, "alice", &words).await?.unwrap_err().contains("403 Forbidden: cannot list"));
+    assert_eq!(pool.block_files(), 0);
+    assert!(pool.run(0, "alice", &words[..4]).await?.unwrap_err().contains("closed/0: the store answered 403"));
+    assert_eq!(pool.block_files(), 40);
+    Ok(())
+}

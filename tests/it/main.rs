@@ -11,6 +11,7 @@ mod cluster_trouble;
 mod cluster_warm;
 mod cluster_wire;
 mod copies;
+mod datasets;
 mod demo;
 mod differential;
 mod disk;

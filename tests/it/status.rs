@@ -92,3 +92,64 @@ async fn the_cluster_is_summed_and_a_dead_node_is_named() -> Result<()> {
     assert_eq!(names(&all["missing"]), ["node-2"]);
     Ok(())
 }
+
+/// Caches 30 objects in ten folders under `folder`, and reads them again with this `Cache-Control`.
+async fn read_again(rig: &Rig, folder: &str, cache_control: &str) -> Result<()> {
+    for index in 0..30 {
+        let path = format!("{folder}class-{}/{index}", index % 10);
+        rig.put_warm(&path, 10).await?;
+        rig.via.get(&path).header("cache-control", cache_control).await?.source("hit");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn it_names_the_prefix_whose_reads_wait_and_prints_a_rule_that_ends_that() -> Result<()> {
+    let mut rig = Rig::start().await?;
+    read_again(&rig, "data/sets/a $b/", "max-age=60").await?;
+    rig.put_warm("data/sets/other/one", 10).await?;
+    let text = printed(&rig.node, &["status"]).await?;
+    for words in
+        ["100% of hits wait for the origin under s3://data/sets/a $b/.", "of reads miss under s3://data/sets/a"]
+    {
+        assert!(text.contains(words), "{words}");
+    }
+    assert!(text.contains("`--dataset 's3://data/sets/a [$]b/'`"));
+    let rule = text.split_once("add this rule:").and_then(|(_, rest)| rest.split_once("safe to remove"));
+    rig.node.setup.tables = rule.context("no rule")?.0.to_owned();
+    rig.node.setup.save()?;
+    until("the rule is in force", async || Ok(rig.node.status().await?["rules"] != json!([]))).await?;
+    assert_eq!(rig.node.status().await?["rules"][0]["prefix"], "data/sets/a $b/");
+    assert!(!printed(&rig.node, &["status"]).await?.contains("of hits wait"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn it_never_advises_a_key_that_the_rule_has() -> Result<()> {
+    let rig = Rig::with(
+        "[[rule]]\nprefix = 'data/all/'\nmax_age = 'forever'\ngrant = 'prefix'\n\
+         [[rule]]\nprefix = 'data/half/'\nmax_age = '1h'",
+    )
+    .await?;
+    read_again(&rig, "data/all/", "no-cache").await?;
+    let text = printed(&rig.node, &["status"]).await?;
+    assert!(text.contains("wait for the origin under s3://data/all/. The rule \"data/all/\" lacks nothing"));
+    assert!(!text.contains("max_age") && !text.contains("grant"));
+    read_again(&rig, "data/half/", "no-cache").await?;
+    let text = printed(&rig.node, &["status"]).await?;
+    assert!(text.contains("add to it:\n    grant = \"prefix\"\n") && !text.contains("max_age"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn nothing_is_saved_while_the_origin_has_sent_more_than_was_read() -> Result<()> {
+    let rig = Rig::start().await?;
+    rig.put_warm("data/large", MIB).await?;
+    rig.put("data/larger", 3 * MIB);
+    rig.via.head("data/larger").range("0-0").await?.is(206);
+    rig.via.get("data/large").await?.source("hit");
+    let text = printed(&rig.node, &["status"]).await?;
+    assert!(text.contains("saved: no bytes, as the origin sent 4.00 MiB to serve 2.00 MiB"));
+    assert_eq!(rig.node.status().await?["traffic"]["saved"]["bytes"], 0);
+    Ok(())
+}

@@ -94,6 +94,14 @@ def test_the_full_example_passes_the_schema_and_loads_as_rendered(tmp_path):
     assert loads(tmp_path, render_config(tmp_path, json.dumps({"config": config})))
 
 
+def test_datasets_join_those_of_the_config(tmp_path):
+    rendered = render_config(tmp_path, "{datasets: ['s3://lab/a/', 's3://lab/b/'], config: {datasets: ['s3://c']}}")
+    assert tomllib.loads(rendered)["datasets"] == ["s3://lab/a/", "s3://lab/b/", "s3://c"]
+    assert loads(tmp_path, rendered)
+    with pytest.raises(RuntimeError, match="/datasets/0"):
+        render_config(tmp_path, "datasets: [lab/a/]")
+
+
 def loads(tmp_path: Path, config: str) -> bool:
     (tmp_path / "nearside.toml").write_text(config)
     # With this prefix `tier` stops right after it has loaded the file, and calls no store.
@@ -113,6 +121,7 @@ BAD_PREFIXES = ["lab/$RUN/", "lab/{{ run }}", "lab/run'", "lab/\u200b", "lab/[*"
 GOOD: list[dict[str, object]] = [
     *(rule(prefix=prefix) for prefix in GOOD_PREFIXES),
     *({key: None} for key in ("rule", "identity", "domains", "staging", "prices", "log", "cluster", "kubernetes")),
+    {"datasets": ["s3://lab", "S3A://lab/a,b/[*]/"]},
     {"cluster": {"zone": "", "name": ""}},
     {"cluster": {"peers": ["[::1]:7375", "dns:peers:7375"], "secret_file": "/mnt/c$/[$]x"}},
     {"origin": [{"region": "eu-west-1", "addressing": "path", "buckets": ["t:lab-*"]}]},
@@ -130,6 +139,7 @@ BAD: list[dict[str, object]] = [
     rule(stage="disk", max_age="10m"),
     rule(stage="s3://near/{{run}}"),
     rule(stage_min_size="1.2.3MiB"),
+    *({"datasets": [url]} for url in ("lab/", "s3://lab/*.jpg", "s3://lab/a/ s3://lab/b/", "s3://$BUCKET/", "")),
     {"domains": [".s3.test"]},
     {"cpus": "1,"},
     {"staging": {"bandwidth": "0MB/s"}},

@@ -171,7 +171,7 @@ def test_warm_fills_the_cache_for_whoever_may_list(start, minio, bucket, monkeyp
     node = start(Node, minio, users=[stranger])
 
     become(monkeypatch, node, stranger)
-    for call in (nearside.warm, nearside.flush):
+    for call in (nearside.warm, nearside.evict, nearside.flush):
         with pytest.raises(ClientError, match="AccessDenied"):
             call(f"s3://{bucket}/a set+1/")
 
@@ -179,6 +179,16 @@ def test_warm_fills_the_cache_for_whoever_may_list(start, minio, bucket, monkeyp
     nearside.warm(f"s3://{bucket}/a set+1/")
     reply = node.s3.get_object(Bucket=bucket, Key="a set+1/object")
     assert reply["ResponseMetadata"]["HTTPHeaders"]["x-nearside-cache"] == "hit"
+
+    nearside.warm(f"s3://{bucket}/a set+1/", pin=True, everywhere=True)
+    assert node.metrics().total("nearside_cache_pinned_bytes") >= MIB
+    nearside.evict(f"s3://{bucket}/a set+1/")
+    assert node.metrics().total("nearside_cache_used_bytes") == 0
+
+    for url, cause in [(f"{bucket}/a sat+1/", "no object"), (f"{bucket}/*", "wildcards"), ("absent/", "NoSuchBucket")]:
+        with pytest.raises(ClientError, match=cause) as refusal:
+            nearside.warm(f"s3://{url}")
+        assert "Is the endpoint" not in str(refusal.value)
 
 
 def test_flush_never_passes_for_done_without_a_node(node, minio, bucket, monkeypatch):

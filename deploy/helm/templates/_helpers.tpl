@@ -81,6 +81,7 @@ seccompProfile: {type: RuntimeDefault}
 {{- range $key, $value := .Values.config }}
   {{- if not (kindIs "invalid" $value) }}{{- $_ := set $config $key (deepCopy $value) }}{{- end }}
 {{- end }}
+{{- with .Values.datasets }}{{- $_ := set $config "datasets" (concat . ($config.datasets | default list)) }}{{- end }}
 {{- range $config.identity }}
   {{- if hasKey . "secret_key" }}
     {{- fail "config.identity: a secret_key would be stored in a ConfigMap. Put it in the Secret that secrets.files names, and use secret_key_file" }}

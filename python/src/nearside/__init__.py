@@ -1,5 +1,5 @@
 """Calls for a job that runs behind nearside. The DeepSpeed adapter is `nearside.deepspeed`."""
 
-from nearside._control import flush, warm
+from nearside._control import evict, flush, warm
 
-__all__ = ["flush", "warm"]
+__all__ = ["evict", "flush", "warm"]

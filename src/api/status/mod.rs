@@ -1,5 +1,6 @@
 //! What `/status` says about a node. Fields are only ever added.
 
+pub mod folders;
 pub mod removal;
 pub mod traffic;
 
@@ -16,6 +17,7 @@ use crate::api::status::traffic::Traffic;
 use crate::api::{Proxy, ReloadStatus};
 use crate::cluster::rpc::route;
 use crate::cluster::{OLD_PEER, Peer, call_each};
+use crate::config::{Grant, Rule};
 use crate::staging::status::StagingStatus;
 use crate::telemetry::metrics;
 
@@ -36,6 +38,8 @@ pub struct Status {
     pub cache: BlockCacheStatus,
     /// `None` for a node that works alone.
     pub peers: Option<Peers>,
+    /// What each rule in force says of reads.
+    pub rules: Vec<ReadRule>,
     pub staging: StagingStatus,
     /// The rules with `archive_after` whose notes do not reach the bucket.
     pub failing_notes: Vec<FailingRule>,
@@ -45,6 +49,33 @@ pub struct Status {
     pub problems: Vec<String>,
     /// The caller is no operator, so pins and the names of objects are left out.
     pub hides_names: bool,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(default)]
+pub struct ReadRule {
+    pub prefix: String,
+    /// `None` for `forever`.
+    pub max_age_seconds: Option<f64>,
+    pub grants_prefix: bool,
+    pub stages: bool,
+}
+
+impl Default for ReadRule {
+    fn default() -> Self {
+        Self { prefix: String::new(), max_age_seconds: Some(0.0), grants_prefix: false, stages: false }
+    }
+}
+
+impl From<&Rule> for ReadRule {
+    fn from(rule: &Rule) -> Self {
+        Self {
+            prefix: rule.prefix.clone(),
+            max_age_seconds: (rule.max_age.0 != Duration::MAX).then(|| rule.max_age.0.as_secs_f64()),
+            grants_prefix: rule.grant == Grant::Prefix,
+            stages: rule.stage.is_some(),
+        }
+    }
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -146,6 +177,7 @@ impl Status {
                 missing: listed(&view.down, None),
                 to_upgrade: listed(&view.old, Some(OLD_PEER)),
             }),
+            rules: proxy.sources.rules.load().iter().map(ReadRule::from).collect(),
             removal: Removal::of(&staging),
             staging,
             failing_notes: proxy.sources.access.failing_rules(),
@@ -161,6 +193,9 @@ impl Status {
     pub fn without_names(mut self) -> Self {
         const HIDDEN: &str = "(hidden)";
         self.cache.pins.clear();
+        for (rule, folders) in self.traffic.waiting_hits.iter_mut().chain(&mut self.traffic.misses) {
+            folders.retain(|folder, _| folder == rule);
+        }
         for stuck in &mut self.staging.stuck {
             (stuck.object, stuck.cause) = (HIDDEN.to_owned(), HIDDEN.to_owned());
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::api::status::folders::{FolderCounts, MISSES, WAITING_HITS};
 use crate::telemetry::metrics;
 use crate::telemetry::metrics::atomics::{StripedCounter, StripedHistogram};
 use crate::telemetry::metrics::family::Family;
@@ -44,8 +45,11 @@ pub struct Traffic {
     pub origin_failures: u64,
     /// Of GETs and HEADs.
     pub origin_waits: Waits,
-    /// Reads that waited for no origin, and bytes served from this node's cache or a peer's.
+    /// Reads that waited for no origin, and `saved_bytes`.
     pub saved: Count,
+    /// Reads from a cache that waited for the origin.
+    pub waiting_hits: FolderCounts,
+    pub misses: FolderCounts,
 }
 
 /// The counters that are above 0, with their label values.
@@ -70,6 +74,8 @@ impl Traffic {
             bypasses: by_reason(&metrics::BYPASSES),
             writes_through: by_reason(&metrics::WRITES_THROUGH),
             origin: Count { requests: 0, bytes: metrics::ORIGIN_RECEIVED_BYTES.get() },
+            waiting_hits: WAITING_HITS.so_far(),
+            misses: MISSES.so_far(),
             ..Self::default()
         };
         for ([_, status], count) in counts(&metrics::REQUESTS) {
@@ -99,8 +105,7 @@ impl Traffic {
                 traffic.origin_waits.add(&histogram);
             }
         }
-        let bytes = traffic.read_from("hit").bytes + traffic.read_from("peer").bytes;
-        traffic.saved = Count { requests: metrics::ORIGIN_REQUESTS_SAVED.get(), bytes };
+        traffic.saved = Count { requests: metrics::ORIGIN_REQUESTS_SAVED.get(), bytes: traffic.saved_bytes() };
         traffic
     }
 
@@ -112,6 +117,19 @@ impl Traffic {
     pub fn read_from(&self, source: &str) -> Count {
         let counts = || self.reads.values().filter_map(|sources| sources.get(source));
         Count { requests: counts().map(|count| count.requests).sum(), bytes: counts().map(|count| count.bytes).sum() }
+    }
+
+    pub fn bytes_read(&self) -> u64 {
+        self.reads.values().flat_map(BTreeMap::values).map(|count| count.bytes).sum()
+    }
+
+    pub fn cached_bytes(&self) -> u64 {
+        self.read_from("hit").bytes + self.read_from("peer").bytes
+    }
+
+    /// What came from a cache, but no more than was read beyond all that the origin sent, for a reader or not.
+    pub fn saved_bytes(&self) -> u64 {
+        self.cached_bytes().min(self.bytes_read().saturating_sub(self.origin.bytes))
     }
 
     pub fn plus(&self, other: &Self) -> Self {
@@ -158,5 +176,6 @@ macro_rules! combine_by_field {
 combine_by_field! {
     Count: requests, bytes;
     Waits: count, microseconds;
-    Traffic: requests, reads, writes, waits, bypasses, writes_through, origin, origin_failures, origin_waits, saved;
+    Traffic: requests, reads, writes, waits, bypasses, writes_through, origin, origin_failures, origin_waits, saved,
+        waiting_hits, misses;
 }

@@ -1,5 +1,6 @@
 //! `nearside status`
 
+pub mod hints;
 pub mod table;
 pub mod traffic;
 
@@ -13,6 +14,7 @@ use serde_json::Value;
 use crate::api::status::traffic::Traffic;
 use crate::api::status::{ClusterStatus, Status};
 use crate::cli::remote::Remote;
+use crate::cli::status::hints::hints;
 use crate::cli::status::table::table;
 use crate::config::{Period, Size};
 
@@ -167,7 +169,10 @@ fn pins<'a>(nodes: impl IntoIterator<Item = &'a Status>) -> Vec<String> {
 
 fn verdicts(node: &Status, traffic: &Traffic) -> Vec<String> {
     let mut lines = node.problems.clone();
-    lines.extend(traffic::hints(traffic, node.cache.used_bytes, node.cache.size_bytes));
+    if node.peers.as_ref().is_some_and(|peers| peers.pooled > 0) && traffic.bytes_read() > 0 {
+        lines.push("nodes fetch for each other, so only --cluster shows what is saved in all".to_owned());
+    }
+    lines.extend(hints(traffic, node, node.cache.used_bytes, node.cache.size_bytes));
     lines.push(format!("safe to remove: {}, {}", yes_or_no(node.removal.is_safe), node.removal.reason));
     lines
 }
@@ -184,8 +189,8 @@ fn nodes(all: &ClusterStatus, traffic: &[Traffic]) -> Vec<String> {
             node.version.clone(),
             span(node.uptime_seconds),
             format!("{} of {}", Size(node.cache.used_bytes), Size(node.cache.size_bytes)),
-            Size(traffic::bytes_read(traffic)).to_string(),
-            traffic::share(traffic.saved.bytes, traffic::bytes_read(traffic)),
+            Size(traffic.bytes_read()).to_string(),
+            traffic::share(traffic.cached_bytes(), traffic.bytes_read()),
             format!("{} ({})", node.staging.pending_writes, Size(node.staging.pending_bytes)),
             yes_or_no(node.removal.is_safe).to_owned(),
         ]
@@ -211,7 +216,8 @@ fn cluster_verdicts(all: &ClusterStatus, traffic: &Traffic) -> Vec<String> {
     }));
     let sum = |part: fn(&Status) -> u64| all.nodes.iter().map(part).sum::<u64>();
     let kept_bytes = sum(|node| node.cache.used_bytes.saturating_sub(node.cache.spare_bytes));
-    lines.extend(traffic::hints(traffic, kept_bytes, sum(|node| node.cache.size_bytes)));
+    let size_bytes = sum(|node| node.cache.size_bytes);
+    lines.extend(all.nodes.iter().take(1).flat_map(|node| hints(traffic, node, kept_bytes, size_bytes)));
     let (writes, bytes) = (sum(|node| node.staging.pending_writes), Size(sum(|node| node.staging.pending_bytes)));
     lines.push(format!("pending writes on the nodes that answer: {writes} ({bytes})"));
     lines

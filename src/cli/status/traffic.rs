@@ -12,12 +12,6 @@ use crate::telemetry::metrics::rule::NO_RULE;
 const SOURCES: [(&str, &str); 5] =
     [("hit", "local"), ("peer", "peer"), ("miss", "origin"), ("bypass", "bypass"), ("staged", "staged")];
 const REASONS_SHOWN: usize = 5;
-/// Fewer requests than this suggest nothing.
-const MIN_FOR_A_HINT: u64 = 20;
-
-pub fn bytes_read(traffic: &Traffic) -> u64 {
-    SOURCES.iter().map(|(source, _)| traffic.read_from(source).bytes).sum()
-}
 
 pub fn share(part: u64, whole: u64) -> String {
     if whole == 0 { "-".to_owned() } else { format!("{:.0}%", 100.0 * part as f64 / whole as f64) }
@@ -36,7 +30,7 @@ fn top(counts: &BTreeMap<String, u64>) -> Option<String> {
 
 /// `period` is what it covers, if not all since the start.
 pub fn describe(traffic: &Traffic, period: Option<Duration>) -> Vec<String> {
-    let (requests, bytes) = (traffic.requests.values().sum::<u64>(), bytes_read(traffic));
+    let (requests, bytes) = (traffic.requests.values().sum::<u64>(), traffic.bytes_read());
     let mut lines = vec![match period.map(|period| period.as_secs_f64()) {
         None => format!("since the start: {requests} requests, {} read", Size(bytes)),
         Some(seconds) => {
@@ -45,15 +39,14 @@ pub fn describe(traffic: &Traffic, period: Option<Duration>) -> Vec<String> {
         }
     }];
     lines.extend(by_rule(traffic));
-    let Traffic { origin, origin_failures, origin_waits, saved, .. } = traffic;
+    let Traffic { origin, origin_failures, origin_waits, .. } = traffic;
     lines.push(format!(
         "origin: {} requests, {origin_failures} failed, {} received, {} to answer a read",
         origin.requests,
         Size(origin.bytes),
         mean(origin_waits.microseconds, origin_waits.count)
     ));
-    let (saved_bytes, of_all) = (Size(saved.bytes), share(saved.bytes, bytes));
-    lines.push(format!("saved: {} requests, {saved_bytes} ({of_all} of the bytes read)", saved.requests));
+    lines.push(saving(traffic));
     let mut errors = traffic.requests.clone();
     errors.retain(|status, _| status.starts_with(['4', '5']));
     for (title, counts) in
@@ -62,6 +55,15 @@ pub fn describe(traffic: &Traffic, period: Option<Duration>) -> Vec<String> {
         lines.extend(top(counts).map(|top| format!("{title}: {top}")));
     }
     lines
+}
+
+fn saving(traffic: &Traffic) -> String {
+    let (read, fetched) = (traffic.bytes_read(), traffic.origin.bytes);
+    let bytes = match traffic.saved_bytes() {
+        0 if fetched > read => format!("no bytes, as the origin sent {} to serve {}", Size(fetched), Size(read)),
+        saved => format!("{} ({} of the bytes read)", Size(saved), share(saved, read)),
+    };
+    format!("saved: {bytes}; {} reads did not wait for the origin", traffic.saved.requests)
 }
 
 fn by_rule(traffic: &Traffic) -> Vec<String> {
@@ -83,37 +85,4 @@ fn by_rule(traffic: &Traffic) -> Vec<String> {
     let waits = waits.map(|waits| mean(waits.microseconds, waits.count));
     rows.push([vec!["mean wait".to_owned()], waits.into(), vec![String::new()]].concat());
     table(&[&["requests / bytes"][..], &SOURCES.map(|(_, heading)| heading), &["written"]].concat(), rows)
-}
-
-/// Likely reasons for a slow job.
-pub fn hints(traffic: &Traffic, used_bytes: u64, size_bytes: u64) -> Vec<String> {
-    let [hit, peer, miss, bypass] = ["hit", "peer", "miss", "bypass"].map(|source| traffic.read_from(source).requests);
-    let (cached, reads) = (hit + peer, hit + peer + miss + bypass);
-    let is_much = |part: u64, whole: u64, percent: u64| part >= MIN_FOR_A_HINT && part * 100 >= whole * percent;
-    let mut hints = Vec::new();
-    if is_much(traffic.origin_failures, traffic.origin.requests, 1) {
-        let failed = share(traffic.origin_failures, traffic.origin.requests);
-        hints.push(format!("the origin throttles or fails {failed} of its requests; run `nearside doctor`"));
-    }
-    if is_much(bypass, reads, 10) {
-        hints.push(format!(
-            "{} of reads bypass the cache; docs/semantics.md explains each reason",
-            share(bypass, reads)
-        ));
-    }
-    if is_much(miss, reads, 30) {
-        let remedy = match used_bytes >= size_bytes / 10 * 9 {
-            true => "the cache is full, so add space, or keep what matters with `nearside warm --pin`",
-            false => "the cache has room, so `nearside warm` before the job would help",
-        };
-        hints.push(format!("{} of reads miss; {remedy}", share(miss, reads)));
-    }
-    let validated = cached.saturating_sub(traffic.saved.requests);
-    if is_much(validated, cached, 50) {
-        hints.push(format!(
-            "{} of hits wait for the origin's word; for data that does not change, set `max_age` and `grant` in a rule",
-            share(validated, cached)
-        ));
-    }
-    hints.into_iter().map(|hint| format!("hint: {hint}")).collect()
 }

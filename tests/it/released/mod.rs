@@ -94,19 +94,23 @@ async fn config_keys_and_choices() -> Result<()> {
 
 #[tokio::test]
 async fn routes_and_their_replies() -> Result<()> {
-    const LOADING: &str = "objects bytes done_bytes done failed failures unlisted";
+    const LOADING: &str = "objects bytes done_bytes done failed failures unlisted skipped copies";
     const FLUSHING: &str = "pending_writes pending_bytes sent_bytes done failures stuck";
     let pool = Pool::set_up(1, |_, setup| setup.top = format!("socket = {:?}", setup.path("socket"))).await?;
     let (node, admin) = (&pool.nodes[0], Client::new(pool.nodes[0].admin, Some(keys("admin"))));
     for route in ["healthz", "readyz", "metrics", "status", "status/cluster"] {
         admin.get(route).await?.is(200);
     }
+    pool.put_many("data/a/", 1, 1);
+    assert_fields(&last_line(admin.post("warm-list", "0\n").query("prefix", "s3://data/a/").await?)?, LOADING);
     for (call, fields) in [("warm", LOADING), ("evict", LOADING), ("flush", FLUSHING)] {
         assert_fields(&last_line(admin.post(call, "").query("prefix", "s3://data/a/").await?)?, fields);
     }
     let on_s3_port = |call| pool.via(0).post("data", "").query("x-nearside", call).query("prefix", "a/");
     assert_fields(&last_line(on_s3_port("flush").await?)?, FLUSHING);
     assert_fields(&last_line(on_s3_port("warm").query("pin", "true").await?)?, LOADING);
+    assert_fields(&last_line(on_s3_port("warm").query("everywhere", "true").await?)?, LOADING);
+    assert_fields(&last_line(on_s3_port("evict").await?)?, LOADING);
     on_s3_port("warm").query("pin", "perhaps").await?.is_error(400, "InvalidArgument");
 
     let mut socket = tokio::net::UnixStream::connect(node.setup.path("socket")).await?;
