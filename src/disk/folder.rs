@@ -45,6 +45,13 @@ pub fn is_locked(path: &Path) -> bool {
     File::open(path).is_ok_and(|folder| matches!(folder.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
+/// Whether the folder is on tmpfs or ramfs, where a sync does nothing.
+pub fn is_in_memory(path: &Path) -> bool {
+    const RAMFS_MAGIC: u32 = 0x8584_58f6;
+    rustix::fs::statfs(path)
+        .is_ok_and(|system| [libc::TMPFS_MAGIC as u32, RAMFS_MAGIC].contains(&(system.f_type as u32)))
+}
+
 /// Replaces `path` with `bytes`, mode 0600. After a crash it holds the old bytes or the new.
 pub fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;

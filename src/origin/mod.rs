@@ -103,6 +103,11 @@ impl Origin {
     }
 }
 
+/// The largest object that the store is known to take: 48.8 TiB on Amazon S3, and else the 5 TiB of most others.
+pub fn max_object_bytes(endpoint: &Endpoint) -> u64 {
+    if is_amazon(endpoint) { u64::from(crate::s3::MAX_PARTS) * crate::s3::MAX_PART_BYTES } else { 5 << 40 }
+}
+
 pub fn is_amazon(endpoint: &Endpoint) -> bool {
     amazon::Host::of(endpoint).is_some()
 }

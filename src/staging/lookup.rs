@@ -188,13 +188,15 @@ impl Staging {
                 return Ok(());
             }
             match lookup {
-                Lookup::Broken(error) => return Err(WaitError::Never(error)),
+                Lookup::Broken(error) => {
+                    return Err(WaitError::Never(self.losses.note(client, request, pointer, error)));
+                }
                 Lookup::NoRecord => {
                     let why = format!(
                         "{} has no record of the write, which was made to ...{}",
                         pointer.stage, pointer.key_hint
                     );
-                    return Err(WaitError::Never(lost(target, &why)));
+                    return Err(WaitError::Never(self.losses.note(client, request, pointer, lost(target, &why))));
                 }
                 Lookup::OutOfReach(why) if began.elapsed() > OUT_OF_REACH_TIMEOUT => {
                     return Err(WaitError::Never(S3Error::unavailable(format!(

@@ -8,6 +8,7 @@ pub mod commit;
 pub mod flush;
 pub mod guard;
 pub mod lookup;
+pub mod losses;
 pub mod migrate;
 pub mod multipart;
 pub mod ordering;
@@ -65,6 +66,7 @@ pub struct Staging {
     metadata: Arc<Metadata>,
     cluster: Arc<Cluster>,
     recent: RecentCalls,
+    pub losses: Arc<losses::Losses>,
     probes: Live<Vec<Arc<RuleProbe>>>,
     probe_tasks: parking_lot::Mutex<Vec<(Arc<RuleProbe>, AbortOnDropHandle<()>)>>,
     /// Open also without a rule, if earlier writes may be waiting in it.

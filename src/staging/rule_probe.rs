@@ -48,7 +48,11 @@ impl RuleProbe {
                 probe::origin(&self.client, &self.prefix, self.rule.guard),
                 stage_probe::stage(&self.store)
             );
-            let verdict = origin.and_then(|guard| stage.map(|()| guard));
+            // What is shown of the stage counts also while the origin is down.
+            let verdict = match stage {
+                Err(Unsupported::Shown(fault)) => Err(Unsupported::Shown(fault)),
+                stage => origin.and_then(|guard| stage.map(|()| guard)),
+            };
             let is_unknown = matches!(verdict, Err(Unsupported::Unknown(_)));
             let pause = if is_unknown {
                 backoff.next_pause()

@@ -10,8 +10,12 @@ use crate::s3::{Prefix, etag_of_bytes};
 use crate::staging::probe::{DATA, TIMEOUT, Unsupported, require};
 use crate::staging::store::{BucketStore, Group, Part, Store};
 
-/// Stores, lists, reads and deletes a few bytes.
+/// Asks for the stage's own objection, and then stores, lists, reads and deletes a few bytes.
 pub async fn stage(store: &Arc<dyn Store>) -> Result<(), Unsupported> {
+    let late = |_| Unsupported::Unknown("the stage did not answer in time".to_owned());
+    if let Some(objection) = tokio::time::timeout(TIMEOUT, store.objection()).await.map_err(late)?? {
+        return Err(Unsupported::Shown(objection.to_owned()));
+    }
     let (name, size) = (Group::random().new_data_name(1), DATA.len() as u64);
     let trial = async {
         let stored = store.put_data(&name, size, crate::s3::stream::once(DATA)).await?;
@@ -22,20 +26,11 @@ pub async fn stage(store: &Arc<dyn Store>) -> Result<(), Unsupported> {
     };
     let outcome = tokio::time::timeout(TIMEOUT, trial).await;
     store.delete(&name).await?;
-    outcome.unwrap_or_else(|_| Err(Unsupported::Unknown("the stage did not answer in time".to_owned())))
+    outcome.map_err(late)?
 }
 
-/// The same for a stage in a bucket, which also must not expire objects.
+/// The same for a stage in a bucket that no running node has opened.
 pub async fn stage_bucket(origins: &Origins, prefix: &Prefix) -> Result<(), Unsupported> {
     let bucket = BucketStore::new(origins, prefix).map_err(|error| Unsupported::Unknown(error.to_string()))?;
-    stage(&(bucket.clone() as Arc<dyn Store>)).await?;
-    let rules = bucket.client.lifecycle_rules(&prefix.bucket).await;
-    let rules =
-        rules.map_err(|error| Unsupported::Unknown(format!("cannot read the stage's lifecycle rules: {error}")))?;
-    let is_safe = !rules.iter().any(|(covered, rule)| {
-        (bucket.root.key.starts_with(covered) || covered.starts_with(&bucket.root.key))
-            && (rule.expiration().is_some_and(|end| end.days.is_some() || end.date.is_some())
-                || rule.transitions().iter().any(|step| step.days.is_some() || step.date.is_some()))
-    });
-    require(is_safe, "a lifecycle rule expires or archives the stage's objects, which would lose pending writes")
+    stage(&(bucket as Arc<dyn Store>)).await
 }

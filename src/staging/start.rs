@@ -52,6 +52,7 @@ impl Staging {
             metadata: precacher.metadata.clone(),
             cluster: precacher.cluster.clone(),
             recent: RecentCalls::default(),
+            losses: Arc::default(),
             mover: Mover::new(origins, precacher, config.staging.bandwidth),
             records: lookup::record_cache(),
             is_stopping: AtomicBool::new(false),
@@ -63,6 +64,7 @@ impl Staging {
         });
         staging.recover_disk().await?;
         let mut tasks = vec![tokio::spawn(staging.mover.clone().run())];
+        tasks.push(tokio::spawn(staging.losses.clone().keep_checking()));
         staging.set_probes(staging.probes.load().to_vec());
         tasks.extend(staging.own_stores().map(|store| tokio::spawn(staging.clone().maintain(store))));
         *staging.tasks.lock() = tasks.into_iter().map(AbortOnDropHandle::new).collect();

@@ -20,7 +20,9 @@ pub struct StagingStatus {
     /// Writes whose pointer is not at the origin, but whose data is kept in case it lands or was renamed.
     pub kept_writes: u64,
     pub stuck_moves: u64,
-    /// The first of them.
+    /// Those whose data a move or a read on this node has found missing or damaged.
+    pub lost_writes: u64,
+    /// The first of the lost writes and the stuck moves.
     pub stuck: Vec<StuckMove>,
     pub holds_writes_on_disk: bool,
     pub disk_used_bytes: u64,
@@ -73,6 +75,11 @@ impl Staging {
             }
         }
         status.stuck_moves = status.stuck.len() as u64;
+        let mut losses = self.losses.all();
+        losses.retain(|(object, _)| !status.stuck.iter().any(|stuck| stuck.is_lost && stuck.object == *object));
+        status.stuck.extend(losses.into_iter().map(|(object, cause)| StuckMove { object, cause, is_lost: true }));
+        status.lost_writes = status.stuck.iter().filter(|stuck| stuck.is_lost).count() as u64;
+        status.stuck.sort_by_key(|stuck| !stuck.is_lost);
         status.stuck.truncate(MAX_LISTED);
         if let Some(disk) = &self.disk {
             (status.disk_used_bytes, status.disk_size_bytes) = (disk.used(), disk.capacity);

@@ -50,6 +50,7 @@ impl Writer {
         }
         let incoming = WriteRequest { staging: self.staging.clone(), origin: origin.clone(), call };
         let call = &incoming.call;
+        let changed = (call.operation != Operation::UploadPart).then(|| call.target.clone());
         let boundary = call.headers.text(header::CONTENT_TYPE).and_then(crate::s3::form::boundary);
         let reply = match boundary.filter(|_| call.operation == Operation::PostObject) {
             Some(boundary) => form::forward(&incoming, &self.keyring, boundary, upload).await?,
@@ -58,6 +59,9 @@ impl Writer {
                 Routed::Declined(incoming, upload) => forward::forward(&incoming, upload).await?,
             },
         };
+        if let Some(changed) = changed.filter(|_| reply.status().is_success()) {
+            self.staging.losses.check(&changed).await;
+        }
         Ok(reply.map(Body::from))
     }
 }

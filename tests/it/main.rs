@@ -35,6 +35,7 @@ mod residue;
 mod settings;
 mod signatures;
 mod spelling;
+mod stage_fitness;
 mod staging;
 mod staging_commands;
 mod staging_failures;

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::cli::doctor::finding::{Check, Finding};
 use crate::config::{Config, Size, Stage};
+use crate::disk::folder::is_in_memory;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 const PIECE_BYTES: usize = 4 << 20;
@@ -84,9 +85,9 @@ impl Folder {
             _ if free < total / 100 => self.check.warn(found, "Free some space on its disk."),
             _ => self.check.ok(found),
         }];
-        if self.must_last && rustix::fs::fstatfs(&file)?.f_type == libc::TMPFS_MAGIC as rustix::fs::FsWord {
-            let found = "it is in memory, so a reboot would lose staged writes";
-            findings.push(self.check.warn(found, "Put state_dir on a disk."));
+        if self.must_last && is_in_memory(nearest_existing(&self.path.join("stage"))) {
+            let found = "its stage is in memory, where a reboot would lose staged writes, so writes go through";
+            findings.push(self.check.fail(found, "Put state_dir on a disk."));
         }
         let pieces = MAX_PIECES.min(free / 4 / PIECE_BYTES as u64);
         if self.cap.is_some() && pieces > 0 && should_measure(file.metadata()?.dev()) {

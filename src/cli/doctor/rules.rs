@@ -23,6 +23,8 @@ const MAX_CALLERS_TRIED: usize = 32;
 const DIRECTORY_BUCKET: &str = "--x-s3";
 const RIGHTS: &str =
     "Check that the store is up, and that the node's own credentials may put, get, tag, delete, list and abort there.";
+const STAGE_BUCKET: &str = "Writes go straight through. Stage in a bucket without KMS, versioning or a lifecycle rule that \
+                            expires objects, and let the node read its lifecycle rules.";
 
 pub async fn check(config: &Config, all: &Origins, reached: &[Arc<Origin>], accepted: &[Accepted]) -> Vec<Finding> {
     let checks = config.rules.iter().map(|rule| check_rule(rule, all, reached, accepted));
@@ -63,9 +65,7 @@ async fn check_rule(rule: &Rule, all: &Origins, reached: &[Arc<Origin>], accepte
                 format!("the stage {stage} is in a directory bucket (S3 Express), which nearside cannot use"),
                 "Stage in a general purpose bucket, or on `disk`.",
             ),
-            Err(Unsupported::Shown(fault)) => {
-                check.fail(fault, "Stage in a bucket without KMS, and without a lifecycle rule that expires objects.")
-            }
+            Err(Unsupported::Shown(fault)) => check.fail(fault, STAGE_BUCKET),
             Err(unknown) => check.fail(unknown, RIGHTS),
         });
     }

@@ -54,7 +54,10 @@ impl S3Client {
         let bucket = Target::object(bucket, "");
         let call = Call::new(&bucket, |s3, bucket, _| s3.get_bucket_lifecycle_configuration().bucket(bucket).send());
         match self.read(call.await?, "LifecycleConfiguration").await {
-            Err(error) if error.status().is_some_and(|status| status == 404 || status == 501) => Ok(Vec::new()),
+            // Without a code, it may come from a gateway whose store is down.
+            Err(error) if error.status().is_some_and(|it| it == 404 || it == 501) && error.code().is_some() => {
+                Ok(Vec::new())
+            }
             output => Ok(enabled(output?.rules.unwrap_or_default())),
         }
     }

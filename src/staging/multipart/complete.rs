@@ -10,7 +10,7 @@ use http::{HeaderMap, Response, StatusCode, header};
 
 use crate::auth::Upload;
 use crate::clock;
-use crate::origin::{ClientError, Payload};
+use crate::origin::{ClientError, Payload, max_object_bytes};
 use crate::s3::{
     Algorithm, Checksum, HeadersExt, MAX_PARTS, MIN_PART_BYTES, PartName, Reply, S3Error, check_length, collect,
     encode_path, fingerprint, headers, multipart, once, same_etag, xml, xml_reply,
@@ -21,15 +21,13 @@ use crate::staging::migrate::transfer::Transfer;
 use crate::staging::multipart::upload::{OpenUpload, locate, no_such_upload, redirected};
 use crate::staging::request::WriteRequest;
 use crate::staging::rule_probe::Plan;
-use crate::staging::store::{Part, Record, StagedWrite};
+use crate::staging::store::{Part, Record, StagedWrite, sums};
 use crate::staging::write_through::WriteThroughReason;
 use crate::staging::{admit, ordering};
 use crate::telemetry::trace;
 
 /// Ten thousand parts, each with a checksum.
 const MAX_DOCUMENT_BYTES: usize = 4 << 20;
-/// The limit of most stores. The origin decides about anything larger.
-const MAX_OBJECT_BYTES: u64 = 5 << 40;
 /// Longer, and the reply begins with spaces, as on Amazon S3. pyarrow gives up after 9 s of silence.
 const QUIET_PERIOD: Duration = Duration::from_secs(5);
 const SPACE_PERIOD: Duration = Duration::from_millis(500);
@@ -202,7 +200,10 @@ async fn plan_for(incoming: &WriteRequest, open: &OpenUpload, parts: &[Part]) ->
         return Err(WriteThroughReason::Header);
     }
     let size = parts.iter().map(|part| part.size).sum();
-    (plan.rule().stage_min_size.0..=MAX_OBJECT_BYTES).contains(&size).then_some(plan).ok_or(WriteThroughReason::Size)
+    (plan.rule().stage_min_size.0..=max_object_bytes(&incoming.origin.endpoint))
+        .contains(&size)
+        .then_some(plan)
+        .ok_or(WriteThroughReason::Size)
 }
 
 async fn commit_parts(
@@ -224,7 +225,7 @@ async fn commit_parts(
         is_multipart: true,
         guard: plan.guard,
         time: permit.origin_time(),
-        parts,
+        parts: sums::fit_in_record(parts),
     };
     let write = StagedWrite { record: Arc::new(record), store: open.store.clone() };
     let (commit, outcome) = commit(incoming, plan, &write, recorded_at).await;

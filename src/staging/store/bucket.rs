@@ -2,29 +2,43 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::Context;
 use async_trait::async_trait;
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use http::{HeaderMap, HeaderName, StatusCode, header};
+use http::{HeaderMap, HeaderName, Response, header};
 use parking_lot::Mutex;
+use serde::de::IgnoredAny;
 
 use crate::origin::{ClientError, Origins, Payload, S3Client};
-use crate::s3::{Algorithm, ByteStream, HeadersExt, Prefix, S3Error, Target, headers, range_header, to_base64};
+use crate::s3::{
+    Algorithm, ByteStream, Hasher, Prefix, S3Error, Target, collect, etag_of_bytes, headers, once, same_etag, sigv4,
+    to_base64,
+};
+use crate::staging::store::bucket_read::{self, is_from_store, md5_in};
 use crate::staging::store::error::StageError;
-use crate::staging::store::records::Part;
-use crate::staging::store::{DataStream, Entry, Location, Store, Stored, names};
+use crate::staging::store::records::{self, Part};
+use crate::staging::store::sums::Sums;
+use crate::staging::store::{DataStream, Entry, Group, Location, Store, Stored, lifecycle, names};
 
-/// A reader holds this much until it has passed its checksum.
-const CHUNK_BYTES: u64 = 1 << 20;
+const TRIAL: Bytes = Bytes::from_static(b"nearside is checking what this stage can do.\n");
+const EXPIRES: &str = "a lifecycle rule expires or archives the stage's objects, which would lose pending writes";
+const VERSIONED: &str = "the stage's bucket keeps versions, and no lifecycle rule expires the noncurrent ones, so it would \
+                         keep every byte for ever";
+const RULES_HIDDEN: &str = "the stage's lifecycle rules may expire pending writes, and the node may not read them; grant \
+                            it s3:GetLifecycleConfiguration";
 const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct BucketStore {
     name: String,
-    pub client: S3Client,
-    pub root: Prefix,
+    client: S3Client,
+    root: Prefix,
+    /// The bucket has been seen to refuse a wrong trailing checksum, and to take a right one.
+    checks_trailers: AtomicBool,
 }
 
 impl BucketStore {
@@ -35,7 +49,8 @@ impl BucketStore {
             .with_context(|| format!("no origin has the stage's bucket {prefix}"))?;
         let slash = if prefix.key.is_empty() || prefix.key.ends_with('/') { "" } else { "/" };
         let root = Prefix { bucket: prefix.bucket.clone(), key: format!("{}{slash}", prefix.key) };
-        Ok(Arc::new(Self { name: root.to_string(), client: S3Client::as_node(origin), root }))
+        let client = S3Client::as_node(origin);
+        Ok(Arc::new(Self { name: root.to_string(), client, root, checks_trailers: false.into() }))
     }
 
     fn target(&self, name: &str) -> Target {
@@ -52,6 +67,58 @@ impl BucketStore {
             .map_err(|late| self.failed(late))?
             .map_err(|error| self.failed(error))
     }
+
+    async fn put_with_trailer(
+        &self,
+        name: &str,
+        size: u64,
+        body: ByteStream,
+        crc: impl FnOnce() -> String + Send + 'static,
+    ) -> Result<Response<Bytes>, ClientError> {
+        let request = S3Client::put_request(&self.target(name)).await?;
+        let mut request = request.with_header(header::CONTENT_ENCODING, "aws-chunked");
+        let trailer = HeaderName::from_static(Algorithm::Crc32c.header());
+        let payload = Payload::with_trailer(&mut request, body, size, trailer, move || Some(crc()));
+        self.client.call(&request, payload).await
+    }
+
+    async fn put_plain(&self, name: &str, size: u64, body: ByteStream) -> Result<Response<Bytes>, ClientError> {
+        let payload = match size {
+            // Nothing else would read the body, and so check it.
+            0 => Payload::Bytes(collect(body, 0).await?),
+            _ => Payload::Stream { body, length: Some(size), sha256: sigv4::UNSIGNED_PAYLOAD.to_owned() },
+        };
+        self.client.call(&S3Client::put_request(&self.target(name)).await?, payload).await
+    }
+
+    /// Some stores refuse trailers, some ignore them, and some store their framing as data.
+    async fn try_trailers(&self) -> Result<bool, StageError> {
+        let name = Group::random().new_data_name(1);
+        let put = |crc: u32| {
+            self.put_with_trailer(&name, TRIAL.len() as u64, once(TRIAL), move || to_base64(&crc.to_be_bytes()))
+        };
+        let right = crc_fast::crc32_iscsi(&TRIAL);
+        let is_whole =
+            |reply: Response<Bytes>| md5_in(reply.headers()).is_some_and(|it| same_etag(it, &etag_of_bytes(&TRIAL)));
+        let checks = put(right).await.is_ok_and(is_whole)
+            && put(!right).await.is_err_and(|error| error.status().is_some_and(|status| status == 400));
+        self.delete(&name).await.map(|()| checks)
+    }
+
+    /// Stores and removes a few bytes, and gives the reply's headers.
+    async fn try_put(&self) -> Result<HeaderMap, ClientError> {
+        let target = self.target(&Group::random().new_data_name(1));
+        let reply = self.client.put(&target, HeaderMap::new(), TRIAL).await?.into_parts().0.headers;
+        // By its version, or each probe of a versioned bucket would leave one. That takes a right of its own.
+        let version = headers::version_in(&reply).map(|id| target.clone().with("versionId", id));
+        if let Some(version) = version
+            && self.client.delete(&version).await.is_ok()
+            && self.client.head(&target).await?.is_none()
+        {
+            return Ok(reply);
+        }
+        self.client.delete(&target).await.map(|()| reply)
+    }
 }
 
 #[async_trait]
@@ -65,18 +132,27 @@ impl Store for BucketStore {
     }
 
     async fn put_document(&self, name: &str, bytes: Bytes) -> Result<(), StageError> {
-        self.in_time(self.client.put(&self.target(name), HeaderMap::new(), bytes)).await.map(drop)
+        let reply = self.in_time(self.client.put(&self.target(name), HeaderMap::new(), bytes)).await?;
+        let unconfirmed = || self.failed(format!("the reply to the PUT of {name} has no ETag"));
+        reply.headers().contains_key(header::ETAG).then_some(()).ok_or_else(unconfirmed)
     }
 
     async fn get_document(&self, name: &str) -> Result<Option<Bytes>, StageError> {
         let get = async {
-            match self.client.get(&self.target(name)).await {
+            match self.client.call(&S3Client::get_request(&self.target(name)).await?, Payload::EMPTY).await {
                 // Any other 404 is about the bucket, or comes from something in front of it.
                 Err(error) if error.code().as_deref() == Some("NoSuchKey") => Ok(None),
                 document => document.map(Some),
             }
         };
-        self.in_time(get).await
+        match self.in_time(get).await? {
+            Some(page)
+                if !is_from_store(page.headers()) && records::decode::<IgnoredAny>(name, page.body()).is_err() =>
+            {
+                Err(self.failed(format!("the read of {name} was answered by something other than the store")))
+            }
+            reply => Ok(reply.map(Response::into_body)),
+        }
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<Entry>, StageError> {
@@ -95,152 +171,80 @@ impl Store for BucketStore {
         true
     }
 
-    /// The bucket's ETag serves as the MD5, which saves the node most of its work. The probe has checked that it is
-    /// one, and a trailer has the bucket check that it got what was sent.
+    /// Where a trailer has the bucket check what it got, its ETag serves as the MD5, which saves the node most of its
+    /// work. Elsewhere the node computes the MD5, and the ETag must match it.
     async fn put_data(&self, name: &str, size: u64, body: ByteStream) -> Result<Stored, StageError> {
-        let sums = Arc::new(Mutex::new(Sums::default()));
-        let (adding, failing, ending) = (sums.clone(), sums.clone(), sums.clone());
-        let body = body
-            .inspect_ok(move |piece| adding.lock().add(piece))
-            .inspect_err(move |error| failing.lock().failure = Some(error.clone()));
-        let request = S3Client::put_request(&self.target(name)).await.map_err(|error| self.failed(error))?;
-        let mut request = request.with_header(header::CONTENT_ENCODING, "aws-chunked");
-        let trailer = HeaderName::from_static(Algorithm::Crc32c.header());
-        let payload =
-            Payload::with_trailer(&mut request, body.boxed(), size, trailer, move || Some(ending.lock().whole()));
-        let outcome = self.client.call(&request, payload).await;
-        let sums = std::mem::take(&mut *sums.lock());
-        if let Some(failure) = sums.failure {
+        let has_trailer = self.checks_trailers.load(SeqCst);
+        let sent = Arc::new(Mutex::new(Sent { md5: (!has_trailer).then(Hasher::md5), ..Sent::default() }));
+        let (adding, ending) = (sent.clone(), sent.clone());
+        let body = body.inspect(move |piece| adding.lock().add(piece)).boxed();
+        let outcome = match has_trailer {
+            true => self.put_with_trailer(name, size, body, move || ending.lock().sums.whole()).await,
+            false => self.put_plain(name, size, body).await,
+        };
+        let Sent { sums, md5, failure } = std::mem::take(&mut *sent.lock());
+        if let Some(failure) = failure {
             return Err(StageError::Body(failure));
         }
         let reply = outcome.map_err(|error| self.failed(error))?;
-        let is_md5 =
-            |etag: &&str| hex::decode(etag).is_ok_and(|md5| md5.len() == 16) && !headers::uses_kms(reply.headers());
-        match reply.headers().text(header::ETAG).map(|etag| etag.trim_matches('"')).filter(is_md5) {
-            Some(md5) if sums.len == size => Ok(Stored {
-                etag: format!("\"{md5}\""),
-                sums: sums.chunks.iter().map(|sum| format!("{sum:08x}")).collect(),
-            }),
-            _ => {
-                self.delete(name).await?;
-                Err(self.failed("its ETags are not MD5s, as under SSE-KMS"))
+        let is_as_sent = |etag: &str| md5.is_none_or(|md5| hex::encode(md5.digest()).eq_ignore_ascii_case(etag));
+        let fault = match md5_in(reply.headers()).filter(|_| !headers::uses_kms(reply.headers())) {
+            Some(etag) if sums.len == size && is_as_sent(etag) => {
+                return Ok(Stored { etag: format!("\"{etag}\""), sums: sums.plain() });
             }
-        }
+            Some(_) => "its ETag is not the MD5 of what was sent",
+            None => "its ETags are not MD5s, as under SSE-KMS",
+        };
+        self.delete(name).await?;
+        Err(self.failed(fault))
     }
 
     fn read_data(&self, part: &Part, range: Range<u64>) -> DataStream {
         if range.is_empty() {
             return stream::empty().boxed();
         }
-        let whole = range.start / CHUNK_BYTES * CHUNK_BYTES..range.end.next_multiple_of(CHUNK_BYTES).min(part.size);
-        let (client, target, part) = (self.client.clone(), self.target(&part.data), part.clone());
-        let opened = async move {
-            let unavailable = |error: S3Error| StageError::Unavailable(error.message.into());
-            let request = S3Client::get_request(&target)
-                .await
-                .map_err(unavailable)?
-                .with_header(header::RANGE, range_header(&whole));
-            let reply = client.origin.read(&client.signer, &request).await.map_err(unavailable)?;
-            match reply.status() {
-                StatusCode::NOT_FOUND => return Err(StageError::Lost(format!("{} is missing", request.target))),
-                status
-                    if status == StatusCode::RANGE_NOT_SATISFIABLE
-                        || (status.is_success()
-                            && reply
-                                .headers()
-                                .number(header::CONTENT_LENGTH)
-                                .is_some_and(|len| len != whole.end - whole.start)) =>
-                {
-                    return Err(StageError::Lost(format!("{} has the wrong length", request.target)));
-                }
-                status if !status.is_success() => {
-                    return Err(StageError::Unavailable(format!("{} gave {status}", request.target)));
-                }
-                _ => {}
-            }
-            let reader =
-                ChunkReader { body: reply.into_body(), unread: Bytes::new(), at: whole.start, wanted: range, part };
-            Ok(stream::try_unfold(
-                reader,
-                |mut reader| async move { Ok(reader.next().await?.map(|bytes| (bytes, reader))) },
-            ))
+        bucket_read::read(self.client.clone(), self.target(&part.data), part.clone(), range)
+    }
+
+    /// Also finds out how `put_data` can be checked.
+    async fn objection(&self) -> Result<Option<&'static str>, StageError> {
+        let Prefix { bucket, key: root } = &self.root;
+        let reply = self.in_time(self.try_put()).await?;
+        let rules = match self.client.lifecycle_rules(bucket).await {
+            Err(error) if error.status().is_some_and(|status| status == 403) => return Ok(Some(RULES_HIDDEN)),
+            rules => rules.map_err(|error| self.failed(format!("cannot read its lifecycle rules: {error}")))?,
         };
-        stream::once(opened).try_flatten().boxed()
+        if lifecycle::expire_objects(&rules, root) {
+            return Ok(Some(EXPIRES));
+        }
+        // Garage gives version ids though it keeps no versions.
+        if headers::version_in(&reply).is_some()
+            && !lifecycle::expire_old_versions(&rules, root)
+            && self.client.has_versioning(bucket).await.unwrap_or(true)
+        {
+            return Ok(Some(VERSIONED));
+        }
+        self.checks_trailers.store(self.try_trailers().await?, SeqCst);
+        Ok(None)
     }
 }
 
-/// The CRC-32C of each chunk of a body that passes by.
+/// What is known of a body that has passed by.
 #[derive(Default)]
-struct Sums {
-    chunks: Vec<u32>,
-    len: u64,
-    open: Option<crc_fast::Digest>,
+struct Sent {
+    sums: Sums,
+    md5: Option<Hasher>,
     failure: Option<S3Error>,
 }
 
-impl Sums {
-    const CRC: crc_fast::CrcAlgorithm = crc_fast::CrcAlgorithm::Crc32Iscsi;
-
-    fn add(&mut self, mut bytes: &[u8]) {
-        while !bytes.is_empty() {
-            if self.len.is_multiple_of(CHUNK_BYTES) {
-                self.open = None;
-            } else {
-                self.chunks.pop();
+impl Sent {
+    fn add(&mut self, piece: &Result<Bytes, S3Error>) {
+        match piece {
+            Ok(piece) => {
+                self.sums.add(piece);
+                self.md5.iter_mut().for_each(|md5| md5.update(piece));
             }
-            let (now, later) = bytes.split_at(bytes.len().min((CHUNK_BYTES - self.len % CHUNK_BYTES) as usize));
-            let open = self.open.get_or_insert_with(|| crc_fast::Digest::new(Self::CRC));
-            open.update(now);
-            self.chunks.push(open.finalize() as u32);
-            self.len += now.len() as u64;
-            bytes = later;
+            Err(error) => self.failure = Some(error.clone()),
         }
-    }
-
-    fn whole(&self) -> String {
-        let lens = (0..self.len).step_by(CHUNK_BYTES as usize).map(|start| CHUNK_BYTES.min(self.len - start));
-        let crc = self
-            .chunks
-            .iter()
-            .zip(lens)
-            .fold(0, |crc, (sum, len)| crc_fast::checksum_combine(Self::CRC, crc, (*sum).into(), len));
-        to_base64(&(crc as u32).to_be_bytes())
-    }
-}
-
-struct ChunkReader {
-    body: ByteStream,
-    unread: Bytes,
-    /// The start of the next chunk.
-    at: u64,
-    wanted: Range<u64>,
-    part: Part,
-}
-
-impl ChunkReader {
-    async fn next(&mut self) -> Result<Option<Bytes>, StageError> {
-        if self.at >= self.wanted.end {
-            return Ok(None);
-        }
-        let (start, len) = (self.at, CHUNK_BYTES.min(self.part.size - self.at) as usize);
-        let mut chunk = BytesMut::with_capacity(len);
-        while chunk.len() < len {
-            if self.unread.is_empty() {
-                let piece = self.body.next().await.and_then(Result::ok);
-                self.unread = piece
-                    .ok_or_else(|| StageError::Unavailable(format!("the read of {} broke off", self.part.data)))?;
-            }
-            chunk.extend_from_slice(&self.unread.split_to(self.unread.len().min(len - chunk.len())));
-        }
-        let index = (start / CHUNK_BYTES) as usize;
-        if self.part.sums.get(8 * index..8 * index + 8) != Some(&format!("{:08x}", crc_fast::crc32_iscsi(&chunk))) {
-            return Err(StageError::Lost(format!("{} fails its checksum", self.part.data)));
-        }
-        self.at += len as u64;
-        Ok(Some(
-            chunk.freeze().slice(
-                (self.wanted.start.max(start) - start) as usize..(self.wanted.end.min(self.at) - start) as usize,
-            ),
-        ))
     }
 }

@@ -73,6 +73,7 @@ pub struct DiskStore {
     pub capacity: u64,
     space: Mutex<Space>,
     is_draining: AtomicBool,
+    is_in_memory: bool,
 }
 
 impl DiskStore {
@@ -103,6 +104,7 @@ impl DiskStore {
             md5: Md5Pool::start().context("cannot start the stage's threads")?,
             capacity,
             is_draining: AtomicBool::new(false),
+            is_in_memory: folder::is_in_memory(dir),
         }))
     }
 
@@ -232,7 +234,7 @@ impl Store for DiskStore {
     }
 
     async fn reserve(&self, name: &str, size: u64) -> bool {
-        if self.is_draining.load(SeqCst) || !self.disk.is_healthy() || faults::is_on("disk_full") {
+        if self.is_draining.load(SeqCst) || self.is_in_memory || !self.disk.is_healthy() || faults::is_on("disk_full") {
             return false;
         }
         let dir = self.dir.clone();
@@ -247,6 +249,10 @@ impl Store for DiskStore {
             space.claims.insert(name.to_owned(), Instant::now());
         }
         fits
+    }
+
+    async fn objection(&self) -> Result<Option<&'static str>, StageError> {
+        Ok(self.is_in_memory.then_some("state_dir/stage is in memory, so a reboot would lose staged writes"))
     }
 
     async fn put_data(&self, name: &str, size: u64, body: ByteStream) -> Result<Stored, StageError> {

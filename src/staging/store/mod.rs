@@ -1,11 +1,14 @@
 //! What a stage can do, be it a bucket, this node's disk or a peer's.
 
 pub mod bucket;
+pub mod bucket_read;
 pub mod disk;
 pub mod error;
+pub mod lifecycle;
 pub mod names;
 pub mod peer_disk;
 pub mod records;
+pub mod sums;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -86,6 +89,11 @@ pub trait Store: Send + Sync {
 
     /// Gives no byte that has not passed its checksum.
     fn read_data(&self, part: &Part, range: Range<u64>) -> DataStream;
+
+    /// Why the stage would not keep what it is given, or would keep it for ever. Each probe asks.
+    async fn objection(&self) -> Result<Option<&'static str>, StageError> {
+        Ok(None)
+    }
 }
 
 impl dyn Store {

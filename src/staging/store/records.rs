@@ -81,7 +81,7 @@ pub struct Part {
     pub checksum: Option<Checksum>,
     /// The name of its bytes in the stage.
     pub data: String,
-    /// In a bucket: the CRC-32C of each MiB, in hex. A file on disk carries its own.
+    /// In a bucket: its checksums, as `sums.rs` defines them. A file on disk carries its own.
     pub sums: String,
 }
 

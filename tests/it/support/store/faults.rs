@@ -96,6 +96,8 @@ pub enum Fault {
     Error(u16, &'static str),
     /// Like `Error`, but without reading the request's body, so the connection closes under the sender.
     EarlyError(u16, &'static str),
+    /// Answers with a gateway's own page, under this status and these headers, and does not act.
+    Page(u16, &'static [(&'static str, &'static str)]),
     /// Answers 200, some spaces and an `InternalError` document, and does not act.
     ErrorIn200,
     /// Closes the connection without acting.

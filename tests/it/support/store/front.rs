@@ -74,6 +74,10 @@ impl Front {
         };
         let mut reply = match &fault {
             Some(Fault::Error(status, code) | Fault::EarlyError(status, code)) => injected(*status, *code, ""),
+            Some(Fault::Page(status, headers)) => {
+                let page = headers.iter().fold(Response::builder(), |page, (name, value)| page.header(*name, *value));
+                page.status(*status).body("<html>Back soon.</html>\n\n\n".into()).unwrap()
+            }
             Some(Fault::ErrorIn200) => injected(200, "InternalError", "   "),
             Some(Fault::DropRequest) => return Err(io::ErrorKind::ConnectionAborted.into()),
             Some(Fault::DropReply) => return act.await.and(Err(io::ErrorKind::ConnectionAborted.into())),
