@@ -105,11 +105,18 @@ class Minio(Store):
 
     def sent_bytes(self) -> float:
         """The bytes that it has sent in S3 replies, by its own count rather than nearside's."""
+        (sent,) = self._request_metrics().values("minio_api_requests_traffic_sent_bytes")
+        return sent
+
+    def requests(self) -> float:
+        """How many S3 requests it has answered."""
+        return sum(self._request_metrics().values("minio_api_requests_total"))
+
+    def _request_metrics(self) -> Metrics:
         url = f"{self.url}/minio/metrics/v3/api/requests"
         # It counts a reply only after the client has all of it, and leaves out a metric that is 0.
         wait_until(lambda: not any(Metrics(url).values("minio_api_requests_inflight_total")), "MinIO's replies to end")
-        (sent,) = Metrics(url).values("minio_api_requests_traffic_sent_bytes")
-        return sent
+        return Metrics(url)
 
 
 class SeaweedFS(Store):

@@ -3,7 +3,20 @@
 from functools import partial
 
 from benches.harness import Scenario
-from benches.scenarios import cluster, cold, crowd, disk, hostile, many, memory, staging, tiers, training, warm
+from benches.scenarios import (
+    cluster,
+    cluster_epochs,
+    cold,
+    crowd,
+    disk,
+    hostile,
+    many,
+    memory,
+    staging,
+    tiers,
+    training,
+    warm,
+)
 
 SCENARIOS: dict[str, Scenario] = {
     "warm-8m": warm.large_ranges,
@@ -17,6 +30,7 @@ SCENARIOS: dict[str, Scenario] = {
     "peer": warm.from_a_peer,
     "three-nodes": cluster.three_nodes,
     "eight-nodes": cluster.eight_nodes,
+    "cluster-epochs": cluster_epochs.origin_requests,
     "eviction": disk.shuffled_epochs,
     "million": many.small_objects,
     "staging": staging.upload,

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from benches.harness import Bench, Row, at_most
 from testbed import data, s3
@@ -25,7 +26,7 @@ Objects = Mapping[str, bytes]
 """By `bucket/key`."""
 
 
-def _start(bench: Bench, count: int) -> list[Node]:
+def start_cluster(bench: Bench, count: int, **settings: Any) -> list[Node]:
     secret = bench.new_folder() / "secret"
     secret.write_text(secrets.token_hex(32))
     peers = [f"127.0.0.1:{free_port()}" for _ in range(count)]
@@ -33,14 +34,15 @@ def _start(bench: Bench, count: int) -> list[Node]:
         bench.node(
             cache={"size": f"{_CACHE_MIB}MiB"},
             cluster={"name": f"node-{number}", "listen": address, "peers": peers, "secret_file": secret},
+            **settings,
         )
         for number, address in enumerate(peers)
     ]
-    _await_whole(nodes)
+    await_whole(nodes)
     return nodes
 
 
-def _await_whole(nodes: Sequence[Node]) -> None:
+def await_whole(nodes: Sequence[Node]) -> None:
     def is_whole() -> bool:
         return all(node.metrics().total("nearside_peers", state="pooled") == len(nodes) - 1 for node in nodes)
 
@@ -104,14 +106,14 @@ def _longest_read(readers: Sequence[Node], objects: Objects, steps: Sequence[Cal
 
 
 def three_nodes(bench: Bench) -> Iterator[Row]:
-    nodes, size = _start(bench, 3), 2 * _CACHE_MIB
+    nodes, size = start_cluster(bench, 3), 2 * _CACHE_MIB
     objects = _put(bench, size * MIB // _SHARD_BYTES, _SHARD_BYTES)
     first, second = (_one_pass(bench, nodes, objects) for _ in range(2))
     work = "3 nodes read twice one cache"
     yield Row(f"{work}, two passes", "MiB from the origin", first + second, "the data set", size, at_most(1.1))
     yield Row(f"{work}, second pass", "MiB from the origin", second, "the data set", size, at_most(0.01))
 
-    whole, (lost, *others) = partial(_await_whole, nodes), nodes
+    whole, (lost, *others) = partial(await_whole, nodes), nodes
     freeze, thaw = (partial(os.kill, lost.pid, sent) for sent in (signal.SIGSTOP, signal.SIGCONT))
     troubles: list[tuple[str, list[Node], list[Callable[[], object]]]] = [
         ("a peer frozen", others, [freeze, thaw, whole]),
@@ -125,5 +127,5 @@ def three_nodes(bench: Bench) -> Iterator[Row]:
 
 
 def eight_nodes(bench: Bench) -> Iterator[Row]:
-    sent = _one_pass(bench, _start(bench, 8), _put(bench, 1, _MODEL_BYTES))
+    sent = _one_pass(bench, start_cluster(bench, 8), _put(bench, 1, _MODEL_BYTES))
     yield Row("8 nodes read one cold object", "MiB from the origin", sent, "its size", _MODEL_BYTES / MIB, at_most(1.1))
