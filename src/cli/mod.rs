@@ -44,7 +44,7 @@ enum Command {
     /// What a job under `exec` runs as its `credential_process`
     #[command(hide = true)]
     ExecKeys,
-    /// Time reads from an embedded far bucket, directly and through a proxy; needs no network and no credentials
+    /// Time a cluster's epochs and a checkpoint against an embedded far bucket; needs no network and no credentials
     Demo {
         /// Go on serving on 127.0.0.1:7373, for a client of your own
         #[arg(long, env = "NEARSIDE_KEEP")]
@@ -93,7 +93,9 @@ pub fn main() -> ExitCode {
         Command::Tier(arguments) => tier::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Demo { keep } => {
-            logging::start(LogFormat::Text, "warn").and_then(|()| block_on(crate::demo::run(keep)))
+            // Its nodes start and stop one by one, and would warn of each other's absence.
+            logging::start(LogFormat::Text, "warn,nearside::cluster=error")
+                .and_then(|()| block_on(crate::demo::run(keep)))
         }
     };
     outcome.map_or_else(|error| fail(&format!("{error:#}")), |()| ExitCode::SUCCESS)

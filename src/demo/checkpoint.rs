@@ -21,13 +21,13 @@ pub async fn compare(store: &Store, bucket: &str, direct: &Client<'_>, proxied: 
     await_probe(proxied, &staged).await?;
 
     println!("\nWriting a checkpoint of {} MiB. The stage is a temporary folder.\n", CHECKPOINT_BYTES >> 20);
-    println!("{:<24}{:>9}{:>13}", "write", "time", "rate");
+    println!("{:<26}{:>9}{:>13}", "write", "time", "rate");
     let mut etags = Vec::new();
     for (name, client, target) in [("direct", direct, &plain), ("staged, by nearside", proxied, &staged)] {
         let started = Instant::now();
         let reply = client.send(Method::PUT, target, data.clone()).await?;
         let seconds = started.elapsed().as_secs_f64();
-        println!("{name:<24}{seconds:>7.3} s{:>8.0} MB/s", CHECKPOINT_BYTES as f64 / 1e6 / seconds);
+        println!("{name:<26}{seconds:>7.3} s{:>8.0} MB/s", CHECKPOINT_BYTES as f64 / 1e6 / seconds);
         etags.push(reply.headers().text("etag").map(str::to_owned));
     }
     let was_staged = crate::telemetry::metrics::render().contains("\nnearside_staged_writes_total 1\n");
@@ -35,7 +35,7 @@ pub async fn compare(store: &Store, bucket: &str, direct: &Client<'_>, proxied: 
 
     let started = Instant::now();
     flush(proxied, bucket).await?;
-    println!("{:<24}{:>7.3} s   (a job need not wait for this)", "then flush", started.elapsed().as_secs_f64());
+    println!("{:<26}{:>7.3} s   (a job need not wait for this)", "then flush", started.elapsed().as_secs_f64());
     let moved = store.object(&format!("{bucket}/{}", staged.key)).context("the checkpoint is not in the bucket")?;
     ensure!(moved.data == data, "the bucket holds other bytes than were written");
     ensure!(etags.iter().all(|etag| etag.as_ref() == Some(&moved.etag)), "the checkpoint's ETags differ");

@@ -1,16 +1,22 @@
 //! The demo's job, as an S3 client.
 
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use http::{Method, Response, header};
 use http_body_util::{BodyExt, Full};
+use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
 
 use crate::origin::{OriginRequest, SigningScope};
 use crate::s3::{Credentials, Target, UNSIGNED_PAYLOAD};
 
+static POOL: LazyLock<legacy::Client<HttpConnector, Full<Bytes>>> =
+    LazyLock::new(|| legacy::Client::builder(TokioExecutor::new()).build_http());
+
+#[derive(Clone, Copy)]
 pub struct Client<'a> {
     pub address: SocketAddr,
     pub region: &'a str,
@@ -27,8 +33,7 @@ impl Client<'_> {
         // The node runs in this process, and would take the request for one of its own that has come back.
         request.headers_mut().remove(header::VIA);
         request.headers_mut().insert(header::CONTENT_LENGTH, body.len().into());
-        let client = hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build_http();
-        let (head, body) = client.request(request.map(|()| Full::new(body))).await?.into_parts();
+        let (head, body) = POOL.request(request.map(|()| Full::new(body))).await?.into_parts();
         let body = body.collect().await?.to_bytes();
         ensure!(head.status.is_success(), "{target} gave {}: {}", head.status, String::from_utf8_lossy(&body));
         Ok(Response::from_parts(head, body))

@@ -3,11 +3,12 @@
 pub mod bucket;
 mod checkpoint;
 mod client;
+mod epochs;
 pub mod link;
 pub mod server;
+mod setup;
 
 use std::net::SocketAddr;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -15,48 +16,42 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use http::Method;
 
-use crate::config::Config;
-use crate::demo::bucket::access::{Keys, User};
+use crate::demo::bucket::access::Keys;
 use crate::demo::bucket::{DEFAULT_REGION, Store};
 use crate::demo::client::Client;
 use crate::demo::link::Link;
-use crate::demo::server::Server;
+use crate::demo::setup::{FarStore, LINK_BYTES_PER_S, ROUND_TRIP, start_node};
+use crate::node::Stop;
 use crate::node::signals::stop_signal;
-use crate::node::{Node, Stop};
 use crate::s3::{Credentials, Target};
 
 const BUCKET: &str = "demo";
 const SHARDS: usize = 4;
 const SHARD_BYTES: usize = 16 << 20;
-const ROUND_TRIP: Duration = Duration::from_millis(60);
-const LINK_BYTES_PER_S: u64 = 40_000_000;
 
-/// Reads a small data set from a far bucket: directly, then twice through a proxy. Then writes a checkpoint both ways.
+/// Reads a cluster's epochs and large shards from a far bucket, and writes a checkpoint: directly and through nearside.
 /// With `keep`, serves on afterwards.
 pub async fn run(keep: bool) -> Result<()> {
     // Catching the signal lets the temporary folder be removed.
     let stop = stop_signal();
     let keys = Keys::new("demo", "demo-secret");
-    let store = Store::default();
-    store.set_user(User::admin(&keys));
-    let shards: Vec<_> = (0..SHARDS).map(|index| Shard::stored_in(&store, index)).collect();
-    let served = store.clone();
-    let server =
-        Server::start(move |socket| served.clone().serve(socket)).await.context("cannot start the embedded bucket")?;
-    let link = Link::start(server.addr(), ROUND_TRIP, LINK_BYTES_PER_S).await?;
+    let FarStore { store, link, .. } = &FarStore::start(&keys).await?;
+    let shards: Vec<_> = (0..SHARDS).map(|index| Shard::stored_in(store, index)).collect();
     let folder = tempfile::Builder::new().prefix("nearside-demo-").tempdir().context("cannot make a folder")?;
-    let mut config =
-        Config::parse(&config_text(folder.path(), link.addr(), &keys, keep), &folder.path().join("demo.toml"))?;
-    let secret = keys.secret_key.parse().map_err(anyhow::Error::msg)?;
-    config.origins[0].get_mut().own_keys = Some((keys.access_key.clone(), secret));
-    let node = Node::start(config, Default::default()).await?;
+    let node = start_node(folder.path(), link.addr(), &keys, &settings(keep)).await?;
 
     let credentials = &Credentials::new(&keys.access_key, &keys.secret_key, None, None);
     let [direct, proxied] =
         [link.addr(), node.listen_addr()].map(|address| Client { address, region: DEFAULT_REGION, credentials });
     let show = async {
-        compare(&link, &shards, &direct, &proxied).await?;
-        checkpoint::compare(&store, BUCKET, &direct, &proxied).await?;
+        println!(
+            "The bucket is embedded, behind a simulated link ({} ms round trip, {} MB/s). The nodes and times are real.\n",
+            ROUND_TRIP.as_millis(),
+            LINK_BYTES_PER_S / 1_000_000,
+        );
+        epochs::compare(&direct, &keys, folder.path()).await?;
+        compare(link, &shards, &direct, &proxied).await?;
+        checkpoint::compare(store, BUCKET, &direct, &proxied).await?;
         if keep {
             print_exports(node.listen_addr(), &keys);
             std::future::pending::<()>().await;
@@ -86,29 +81,12 @@ impl Shard {
     }
 }
 
-/// Listing an identity, and giving the node its own keys, keeps the proxy away from the user's own AWS credentials.
-fn config_text(folder: &Path, origin: SocketAddr, keys: &Keys, keep: bool) -> String {
+fn settings(keep: bool) -> String {
     let (listen, admin) = if keep { (7373, 7374) } else { (0, 0) };
-    let quoted = |name| toml::Value::from(folder.join(name).to_string_lossy().as_ref());
-    let (state_dir, cache_dir) = (quoted("state"), quoted("cache"));
-    let Keys { access_key, secret_key, .. } = keys;
     format!(
         r#"
         listen = "127.0.0.1:{listen}"
         admin = "127.0.0.1:{admin}"
-        state_dir = {state_dir}
-
-        [cache]
-        dirs = [{cache_dir}]
-        size = "1GiB"
-
-        [[origin]]
-        endpoint = "http://{origin}"
-        region = "{DEFAULT_REGION}"
-
-        [[identity]]
-        access_key = "{access_key}"
-        secret_key = "{secret_key}"
 
         [[rule]]
         prefix = "{BUCKET}/dataset/"
@@ -123,21 +101,15 @@ fn config_text(folder: &Path, origin: SocketAddr, keys: &Keys, keep: bool) -> St
 }
 
 async fn compare(link: &Link, shards: &[Shard], direct: &Client<'_>, proxied: &Client<'_>) -> Result<()> {
-    println!(
-        "Reading {SHARDS} shards of {} MiB from an embedded bucket behind a simulated link ({} ms round trip, {} MB/s).",
-        SHARD_BYTES >> 20,
-        ROUND_TRIP.as_millis(),
-        LINK_BYTES_PER_S / 1_000_000,
-    );
-    println!("The proxy and the times are real.\n");
-    println!("{:<24}{:>9}{:>13}{:>19}", "read", "time", "rate", "from the bucket");
+    println!("\nOne node reads {SHARDS} shards of {} MiB.\n", SHARD_BYTES >> 20);
+    println!("{:<26}{:>9}{:>13}{:>19}", "read", "time", "rate", "from the bucket");
     let passes = [("direct", direct), ("cold, through nearside", proxied), ("warm, through nearside", proxied)];
     for (name, client) in passes {
         let before = link.bytes_returned();
         let seconds = timed_read(client, shards).await?.as_secs_f64();
         let megabytes_per_s = (SHARDS * SHARD_BYTES) as f64 / 1e6 / seconds;
         let fetched_mib = (link.bytes_returned() - before) >> 20;
-        println!("{name:<24}{seconds:>7.3} s{megabytes_per_s:>8.0} MB/s{fetched_mib:>15} MiB");
+        println!("{name:<26}{seconds:>7.3} s{megabytes_per_s:>8.0} MB/s{fetched_mib:>15} MiB");
     }
     println!("\nEvery read gave the bytes that the bucket holds.");
     Ok(())

@@ -181,6 +181,11 @@ impl Node {
         self.s3.address
     }
 
+    /// How many nodes share their caches now, this one included.
+    pub fn pool_size(&self) -> usize {
+        self.proxy.sources.cluster.view().pool.len()
+    }
+
     /// Takes no new requests, and gives those in flight and the pending writes `shutdown_grace` to finish.
     pub async fn shutdown(self, stop: Stop) {
         let hands_over = stop == Stop::ToRestart || has_successor(&self.state_dir).await;

@@ -20,7 +20,7 @@ fn assert_nothing_left(home: &Path) -> Result<()> {
 }
 
 #[tokio::test]
-async fn it_times_three_reads_and_two_writes_and_cleans_up() -> Result<()> {
+async fn it_times_epochs_reads_and_writes_and_cleans_up() -> Result<()> {
     let home = tempfile::tempdir()?;
     let mut demo = start(home.path(), &[])?;
     assert!(demo.exit().await?.success());
@@ -28,6 +28,11 @@ async fn it_times_three_reads_and_two_writes_and_cleans_up() -> Result<()> {
     assert!(output.contains("simulated"), "{output}");
     for (read, fetched) in [("direct", " 64 MiB"), ("cold", " 64 MiB"), ("warm", " 0 MiB")] {
         assert!(output.lines().any(|line| line.starts_with(read) && line.ends_with(fetched)), "{output}");
+    }
+    let requests = |epoch| output.lines().find(|line| line.starts_with(epoch))?.rsplit(' ').next()?.parse::<u32>().ok();
+    assert_eq!(requests("direct"), Some(303), "{output}");
+    for (epoch, expected) in [("first", 300..604), ("second", 0..303)] {
+        assert!(requests(epoch).is_some_and(|count| expected.contains(&count)), "{output}");
     }
     for start in ["staged", "then flush", "After the flush"] {
         assert!(output.lines().any(|line| line.starts_with(start)), "{output}");

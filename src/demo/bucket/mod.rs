@@ -19,6 +19,7 @@ mod write;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
 use http::{Request, Response};
@@ -45,18 +46,20 @@ use state::{Bucket, State};
 pub struct Store {
     pub state: Arc<Mutex<State>>,
     service: S3Service,
+    served: Arc<AtomicUsize>,
 }
 
 impl Default for Store {
     fn default() -> Self {
         let state = Arc::<Mutex<State>>::default();
-        Self { service: service::build(state.clone()), state }
+        Self { service: service::build(state.clone()), state, served: Arc::default() }
     }
 }
 
 impl Store {
     pub async fn serve(self, socket: TcpStream) -> io::Result<()> {
         let respond = |request: Request<Incoming>| {
+            self.served.fetch_add(1, Relaxed);
             let (store, mut request) = (self.clone(), request.map(Body::from));
             async move {
                 // A refusal with the body unread would reset the connection and could get lost, unless the sender waits.
@@ -70,6 +73,11 @@ impl Store {
             .serve_connection(TokioIo::new(socket), service_fn(respond))
             .await
             .map_err(io::Error::other)
+    }
+
+    /// How many requests `serve` has taken.
+    pub fn requests_served(&self) -> usize {
+        self.served.load(Relaxed)
     }
 
     pub async fn respond(&self, request: Request<Body>) -> io::Result<Response<Body>> {
