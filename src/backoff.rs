@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
-/// A request to an origin: four tries.
-pub const ORIGIN: Policy = doubling(66, 600).with_factor(3.0).with_max_times(3);
+/// A request to an origin. `origin/tries.rs` and `origin/deadlines.rs` say when it ends.
+pub const ORIGIN: Policy = doubling(66, 2000).with_factor(3.0);
 /// One part of a move: three tries.
 pub const PART: Policy = doubling(266, 532).with_max_times(2);
 /// A whole move, for as long as it takes.
 pub const MOVE: Policy = doubling(250, 60_000);
-/// A rule's probe that could not be carried out.
+/// A rule's probe that could not be carried out: three tries before writes go through, and more after.
+pub const PROBE_AT_ONCE: Policy = doubling(100, 200).with_max_times(2);
 pub const PROBE: Policy = doubling(1200, 72_000);
 /// The heartbeats to a peer that is down.
 pub const PEER: Policy = doubling(250, 8000);

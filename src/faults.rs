@@ -1,10 +1,12 @@
 //! Switches with which tests break things on purpose. Without the `testing` feature they compile to nothing.
 
-/// The one that `NEARSIDE_TEST_SWITCH` names is on from the start.
+/// Those that variables beginning with `NEARSIDE_TEST_SWITCH` name are on from the start.
 #[cfg(feature = "testing")]
 static SWITCHES: std::sync::LazyLock<parking_lot::RwLock<std::collections::BTreeMap<String, u64>>> =
     std::sync::LazyLock::new(|| {
-        parking_lot::RwLock::new(std::env::var("NEARSIDE_TEST_SWITCH").into_iter().map(|name| (name, 1)).collect())
+        let named =
+            std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"NEARSIDE_TEST_SWITCH"));
+        parking_lot::RwLock::new(named.map(|(_, switch)| (switch.to_string_lossy().into_owned(), 1)).collect())
     });
 
 #[cfg(feature = "testing")]

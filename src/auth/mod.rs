@@ -41,8 +41,15 @@ impl S3Request {
 
     async fn check(keyring: &Keyring, head: Parts, target: Target, sts_body: Option<&[u8]>) -> Result<Self, S3Error> {
         let Parts { method, uri, headers, .. } = head;
-        let mut call =
-            Self { method, operation: Operation::Other, target, headers, identity: None, proof: Proof::Unsigned };
+        let mut call = Self {
+            method,
+            operation: Operation::Other,
+            target,
+            headers,
+            identity: None,
+            proof: Proof::Unsigned,
+            tries: Default::default(),
+        };
         let query = &call.target.query;
         let in_query = (query.has("X-Amz-Algorithm") || query.has("X-Amz-Signature"), query.has("AWSAccessKeyId"));
         let in_header = call.headers.get(header::AUTHORIZATION).map(|value| value.as_bytes().starts_with(b"AWS "));

@@ -1,12 +1,12 @@
 //! A client's request, and the requests to the origin that are made from it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use http::{HeaderMap, HeaderName, Method, header};
 
 use crate::auth::identity::Identity;
 use crate::auth::proof::{Proof, v2_covers};
-use crate::origin::{Origin, OriginRequest, S3Client, Signer, USER_AGENT};
+use crate::origin::{Origin, OriginRequest, S3Client, Signer, Tries, USER_AGENT};
 use crate::s3::{HeadersExt, Operation, Target, headers};
 
 /// A client's request whose signature, if it has one, is proved.
@@ -20,6 +20,8 @@ pub struct S3Request {
     /// `None` for an unsigned request.
     pub identity: Option<Arc<Identity>>,
     pub(super) proof: Proof,
+    /// Made when the origin is first asked, so a hit has none.
+    pub(super) tries: OnceLock<Arc<Tries>>,
 }
 
 impl S3Request {
@@ -30,6 +32,10 @@ impl S3Request {
 
     pub fn signer(&self) -> &Signer {
         self.identity.as_ref().map_or(&Signer::Anonymous, |identity| &identity.at_origin)
+    }
+
+    pub fn tries(&self) -> &Arc<Tries> {
+        self.tries.get_or_init(|| Tries::new(&self.method).into())
     }
 
     pub fn has_signed(&self, name: &HeaderName) -> bool {
@@ -59,7 +65,13 @@ impl S3Request {
 
     /// The same caller's GET of an object.
     pub fn into_get(self, object: &Target) -> Self {
-        Self { method: Method::GET, operation: Operation::ReadObject, target: object.clone(), ..self }
+        Self {
+            method: Method::GET,
+            operation: Operation::ReadObject,
+            target: object.clone(),
+            tries: OnceLock::new(),
+            ..self
+        }
     }
 
     /// A HEAD of the object's current version, with the headers that this caller's permission may rest on.

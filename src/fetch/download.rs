@@ -30,6 +30,9 @@ pub struct Download {
     rest: Range<u64>,
     source: Option<BlockSource>,
     failures: u32,
+    /// Whether a source has answered. Until then a prefetch would only multiply what a throttled read costs.
+    has_begun: bool,
+    has_met_expiry: bool,
     prefetcher: Prefetcher,
     /// Brings the next stored block off the disk while this one is sent.
     checking: Option<JoinHandle<()>>,
@@ -63,26 +66,49 @@ impl Download {
             rest: range,
             source: None,
             failures: 0,
+            has_begun: false,
+            has_met_expiry: false,
             checking: None,
         }
     }
 
     /// Waits for the first bytes, so that a failure can still be answered with a status.
     pub async fn start(mut self) -> Result<(Body, CacheStatus), FetchError> {
+        self.outlast_keys().await;
         if let Some(opening) = &self.source {
+            self.has_begun = true;
             self.prefetch(opening.end());
         }
         let (first, status) = self.next().await?;
+        self.has_begun = true;
+        self.prefetch(self.source.as_ref().map_or(self.rest.start, BlockSource::end));
+        self.fetcher.tries.note_reply_begun();
         let rest = (!self.rest.is_empty()).then(|| {
             let segments = stream::try_unfold(self, |mut download| async move {
                 if download.rest.is_empty() {
                     return Ok(None);
                 }
+                download.outlast_keys().await;
                 Ok::<_, S3Error>(Some((download.next().await?.0, download)))
             });
             segments.boxed()
         });
         Ok((Body::new(first, rest), status))
+    }
+
+    /// The origin checks keys only when a request begins. So before they expire, one request takes all that is left.
+    async fn outlast_keys(&mut self) {
+        if self.has_met_expiry || !self.fetcher.keys_expire_soon() {
+            return;
+        }
+        self.has_met_expiry = true;
+        let next = self.block_at(Grain::Block, self.rest.start).range().end;
+        let is_held = |offset| self.fetcher.sources.cache.holds(&self.block_at(Grain::Block, offset));
+        if !(next..self.rest.end).step_by(BLOCK_BYTES as usize).all(is_held)
+            && let Ok(body) = Box::pin(self.fetcher.get_pinned(&self.info, &self.rest)).await
+        {
+            (self.source, self.may_fill) = (Some(BlockSource::Direct(body, self.rest.end, CacheStatus::Miss)), false);
+        }
     }
 
     async fn next(&mut self) -> Result<(Segment, CacheStatus), FetchError> {
@@ -245,7 +271,7 @@ impl Download {
     }
 
     fn prefetch(&mut self, from: u64) {
-        if self.may_fill {
+        if self.may_fill && self.has_begun {
             self.prefetcher.advance(&self.fetcher, &self.info, from);
         }
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, Method, StatusCode, header};
+use http::{Method, header};
 
 use crate::auth::S3Request;
 use crate::cache::{Block, BlockKey, Data, Fill, FillEntry, Grain, Hops, LabelName, ObjectInfo, Priority, Urgency};
@@ -12,10 +12,8 @@ use crate::cluster::view::Route;
 use crate::fetch::Sources;
 use crate::fetch::messages::BlockRequest;
 use crate::metadata::validations::ValidationKey;
-use crate::origin::{DelegatedGet, Origin, OriginRequest, Signer};
-use crate::s3::{
-    ByteStream, HeadersExt, Reply, S3Error, bears_on_permission, headers, parse_content_range, range_header,
-};
+use crate::origin::{DelegatedGet, Origin, OriginRequest, Signer, TrafficClass, Tries};
+use crate::s3::{ByteStream, Reply, S3Error, bears_on_permission, headers, range_header, range_in};
 
 /// `nearside tier` records a copy a moment after it has landed, so a read that is under way polls for that receipt.
 const RECEIPT_POLLS: u32 = 5;
@@ -52,6 +50,7 @@ pub struct Fetcher {
     pub key: ValidationKey,
     /// How many other nodes its bytes may come through: two for a client, one for a relay, none for an owner.
     pub hops: Hops,
+    pub tries: Arc<Tries>,
     origin: Arc<Origin>,
     principal: Principal,
     /// A plain GET of the object.
@@ -63,7 +62,15 @@ impl Fetcher {
         let mut request = call.outgoing_with(bears_on_permission).with_method(Method::GET);
         request.target.query.retain(|name| name == "versionId");
         let (key, principal) = (sources.validation_key(origin, call), Principal::Caller(call.signer().clone()));
-        Arc::new(Self { sources: sources.clone(), key, hops: Hops::Two, origin: origin.clone(), principal, request })
+        Arc::new(Self {
+            sources: sources.clone(),
+            key,
+            hops: Hops::Two,
+            tries: call.tries().clone(),
+            origin: origin.clone(),
+            principal,
+            request,
+        })
     }
 
     pub fn for_peer(
@@ -74,7 +81,20 @@ impl Fetcher {
     ) -> Result<Arc<Self>, S3Error> {
         let request = OriginRequest::new(Method::GET, &get.object.at(origin)?);
         let (key, principal) = (sources.validation_key_for(origin, &request.target, 0, false), Principal::Peer(get));
-        Ok(Arc::new(Self { sources: sources.clone(), key, hops, origin: origin.clone(), principal, request }))
+        Ok(Arc::new(Self {
+            sources: sources.clone(),
+            key,
+            hops,
+            tries: Tries::single().into(),
+            origin: origin.clone(),
+            principal,
+            request,
+        }))
+    }
+
+    /// Whether the caller's keys are good now, but not for much longer.
+    pub fn keys_expire_soon(&self) -> bool {
+        matches!(&self.principal, Principal::Caller(signer) if signer.expires_soon())
     }
 
     pub fn is_for_peer(&self) -> bool {
@@ -155,7 +175,7 @@ impl Fetcher {
 
     async fn send_as_caller(&self, request: &OriginRequest) -> Result<Reply, S3Error> {
         match &self.principal {
-            Principal::Caller(signer) => self.origin.read(signer, request).await,
+            Principal::Caller(signer) => self.origin.read_within(&self.tries, signer, request).await,
             Principal::Peer(_) => Err(S3Error::internal("A peer has signed only a GET of one version.")),
         }
     }
@@ -173,7 +193,7 @@ impl Fetcher {
     /// Exactly these bytes of exactly this version.
     pub async fn get_pinned(&self, info: &ObjectInfo, range: &Range<u64>) -> Result<ByteStream, FetchError> {
         let reply = match &self.principal {
-            Principal::Peer(get) => Box::pin(self.origin.send_delegated(get, range)).await,
+            Principal::Peer(get) => Box::pin(self.origin.send_delegated(&self.tries, get, range)).await,
             Principal::Caller(_) => {
                 let request = self.request.clone().with_header(header::RANGE, range_header(range));
                 self.send_as_caller(&request.with_header(header::IF_MATCH, &info.etag)).await
@@ -213,23 +233,15 @@ impl Fetcher {
                 let [first, second] = [(); 2].map(|()| (self.clone(), info.clone()));
                 let adopt = async move { first.0.adopt(&first.1, &block).await };
                 let source = async move { second.0.get_pinned(&second.1, &block.range()).await.ok() };
-                Some(claim.fill_after(adopt, block, self.name(), priority, source))
+                let class = match (urgency, priority) {
+                    (Urgency::Now, _) => TrafficClass::Client,
+                    (Urgency::Prefetch, Priority::Wanted) => TrafficClass::Warm,
+                    (Urgency::Prefetch, _) => TrafficClass::Prefetch,
+                };
+                Some(claim.fill_after(adopt, block, self.name(), priority, class.scope(source)))
             }
             FillEntry::Theirs(fill) => self.may_join(fill),
             FillEntry::Refused => None,
         }
-    }
-}
-
-/// The bytes of the object that the reply to a GET holds.
-pub fn range_in(status: StatusCode, reply: &HeaderMap) -> Option<Range<u64>> {
-    let length = reply.number(header::CONTENT_LENGTH);
-    match status {
-        StatusCode::OK => Some(0..length?),
-        StatusCode::PARTIAL_CONTENT => {
-            let (range, _) = parse_content_range(reply.text(header::CONTENT_RANGE)?)?;
-            length.is_none_or(|length| length == range.end - range.start).then_some(range)
-        }
-        _ => None,
     }
 }

@@ -45,6 +45,9 @@ impl Fetcher {
                 answer = route.owner.post(route::READ, &read, TIMEOUT).await;
             }
         }
+        if matches!(answer, Err(PeerError::Refused(StatusCode::SERVICE_UNAVAILABLE, _))) {
+            self.tries.spend();
+        }
         let reply = answer.inspect_err(|error| tracing::debug!(peer = route.owner.name(), %error, "no block")).ok()?;
         let was_cached = matches!(reply.headers().text(headers::CACHE_SOURCE), Some("hit" | "peer"));
         (reply.headers().number(header::CONTENT_LENGTH) == Some(len))

@@ -8,11 +8,11 @@ use tokio::sync::Semaphore;
 use crate::auth::S3Request;
 use crate::cache::{Block, BlockKey, Fill, FillEntry, FillGuard, Grain, ObjectInfo, Priority, Urgency};
 use crate::fetch::Sources;
-use crate::fetch::fetcher::{Fetcher, range_in};
+use crate::fetch::fetcher::Fetcher;
 use crate::fetch::load::KMS_REFUSAL;
 use crate::fetch::options::{Bypass, CacheMode, ReadOptions};
 use crate::metadata::validations::{Freshness, ValidationKey, Validations};
-use crate::s3::{ByteRange, Reply, S3Error, condition, stream};
+use crate::s3::{ByteRange, Reply, S3Error, condition, range_in, stream};
 use crate::staging::{POINTER_HEADER, Pointer};
 
 /// Beyond these, an access waits for the object's next GET.

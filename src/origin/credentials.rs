@@ -22,6 +22,8 @@ use crate::s3::{Credentials, S3Error};
 const LOAD_TIMEOUT: Duration = Duration::from_secs(20);
 /// Keys without an end are loaded again this often, so that a rotated file is noticed.
 const RELOAD_AFTER: Duration = Duration::from_secs(300);
+/// Long enough for a slow client to take a block, and for clocks that differ.
+const EXPIRY_MARGIN: Duration = Duration::from_secs(120);
 /// The least time between two loads, whatever callers ask for.
 const LOAD_PAUSE: Duration = Duration::from_secs(1);
 
@@ -43,6 +45,13 @@ pub enum Signer {
 }
 
 impl Signer {
+    /// Whether keys that nobody will renew are in their last moments.
+    pub fn expires_soon(&self) -> bool {
+        let Self::Fixed(credentials) = self else { return false };
+        let left = credentials.expires.and_then(|end| end.duration_since(SystemTime::now()).ok());
+        left.is_some_and(|left| left < EXPIRY_MARGIN)
+    }
+
     pub async fn credentials(&self) -> Result<Option<Arc<Credentials>>, S3Error> {
         match self {
             Self::Anonymous => Ok(None),

@@ -7,8 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Region;
 use crate::origin::Origin;
+use crate::origin::address::Address;
 use crate::origin::credentials::Signer;
-use crate::origin::request::{OriginRequest, Payload};
+use crate::origin::read::Head;
+use crate::origin::request::OriginRequest;
+use crate::origin::tries::Tries;
 use crate::s3::{HeadersExt, Reply, S3Error, Target, range_header, sigv4};
 
 /// An object's name as it travels between nodes. It holds no address: each node finds the origin in its own settings.
@@ -61,7 +64,7 @@ impl Origin {
     pub async fn delegate(&self, signer: &Signer, get: &OriginRequest, etag: &str) -> Option<DelegatedGet> {
         let region = self.region_of(&get.target.bucket);
         let pinned = get.clone().with_header(header::IF_MATCH, etag);
-        let signed = self.sign(signer, &pinned, &sigv4::sha256_hex(b"")).await.ok()?;
+        let signed = self.locate(&get.target, &region).sign(signer, &pinned, &sigv4::sha256_hex(b"")).await.ok()?;
         let headers = signed.headers().iter().filter(|(name, _)| *name != header::HOST);
         let headers = headers.map(|(name, value)| Some((name.to_string(), value.to_str().ok()?.to_owned())));
         Some(DelegatedGet {
@@ -71,14 +74,18 @@ impl Origin {
         })
     }
 
-    /// Sends it once. The node that signed it can still ask the origin itself.
-    pub async fn send_delegated(&self, get: &DelegatedGet, range: &Range<u64>) -> Result<Reply, S3Error> {
+    pub async fn send_delegated(
+        &self,
+        tries: &Tries,
+        get: &DelegatedGet,
+        range: &Range<u64>,
+    ) -> Result<Reply, S3Error> {
         let invalid = || S3Error::bad_request("InvalidRequest", "The request that was handed over is not valid.");
         let target = get.object.at(self)?;
         let Region(region) = get.region.parse().map_err(|_| invalid())?;
-        let (host, path) = self.locate(&target, &region);
+        let Address { scheme, host, path, .. } = self.locate(&target, &region);
         let query = if get.object.version_id.is_some() { format!("?{}", target.query.canonical()) } else { "".into() };
-        let uri = format!("{}://{host}{path}{query}", self.endpoint.scheme());
+        let uri = format!("{scheme}://{host}{path}{query}");
         let mut request = Request::builder().method(Method::GET).uri(uri).body(()).map_err(|_| invalid())?;
         for (name, value) in &get.headers {
             let (name, value) =
@@ -87,6 +94,6 @@ impl Origin {
         }
         request.headers_mut().set(header::HOST, host);
         request.headers_mut().set(header::RANGE, range_header(range));
-        Ok(self.transport.exchange(request, &mut Some(Payload::EMPTY)).await?)
+        Ok(self.send_read(Head::Delegated(request), tries).await?)
     }
 }

@@ -1,15 +1,28 @@
 //! The stores behind the proxy, and signed requests to them.
 
+pub mod address;
 pub mod amazon;
+pub mod budget;
+pub mod class;
 pub mod client;
+pub mod connections;
 pub mod credentials;
+pub mod deadlines;
 pub mod delegated;
 pub mod detour;
+pub mod latency;
+pub mod limiter;
+pub mod read;
 pub mod request;
+pub mod resend;
+pub mod resume;
 pub mod sdk;
 pub mod send;
+pub mod stall;
 pub mod sts;
+pub mod traffic;
 pub mod transport;
+pub mod tries;
 
 use std::sync::Arc;
 
@@ -18,15 +31,19 @@ use http::StatusCode;
 
 use crate::config::{self, Addressing, Config, Endpoint};
 use crate::origin::sts::Sts;
+use crate::origin::traffic::Traffic;
 use crate::origin::transport::Transport;
 use crate::s3::S3Error;
 
+pub use class::TrafficClass;
 pub use client::{ClientError, S3Client};
 pub use credentials::{LoadError, Provider, Signer, load_standard, region_from_environment, standard_region};
 pub use delegated::{DelegatedGet, ObjectName};
 pub use detour::Detour;
 pub use request::{OriginRequest, Payload, SigningScope, USER_AGENT, is_own_via};
+pub use stall::StallWatch;
 pub use transport::{SendError, SendErrorKind};
+pub use tries::Tries;
 
 const MAX_REGIONS_KEPT: u64 = 10_000;
 /// CoreWeave's store and its accelerator, which take no path-style requests.
@@ -42,7 +59,7 @@ pub struct Origin {
     is_virtual: bool,
     amazon: Option<amazon::Host>,
     buckets: Vec<String>,
-    transport: Transport,
+    traffic: Arc<Traffic>,
     /// The regions that buckets turned out to be in; any other bucket is taken to be in `region`.
     bucket_regions: moka::sync::Cache<String, String>,
 }
@@ -76,12 +93,12 @@ impl Origin {
                 None => Provider::standard(settings.profile.clone(), &region),
             },
             sts: Arc::new(Sts::new(transport.clone(), sts_endpoint, &region, settings.sts_endpoint.is_some())),
+            traffic: Traffic::new(transport, &endpoint.to_string()),
             endpoint,
             region,
             is_virtual,
             amazon,
             buckets: settings.buckets.clone(),
-            transport,
             bucket_regions: moka::sync::Cache::new(MAX_REGIONS_KEPT),
         })
     }

@@ -89,6 +89,10 @@ impl Payload {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        matches!(self, Self::Bytes(bytes) if bytes.is_empty())
+    }
+
     pub fn sha256(&self) -> String {
         match self {
             Self::Bytes(bytes) => sigv4::sha256_hex(bytes),

@@ -1,28 +1,65 @@
 //! Sending a request to an origin: finding the bucket's region, and trying again where that is safe.
 
 use backon::BackoffBuilder;
-use http::{Method, Request, StatusCode};
+use http::Method;
 
 use crate::backoff;
 use crate::config::Region;
 use crate::origin::Origin;
+use crate::origin::address::Address;
+use crate::origin::class::TrafficClass;
+use crate::origin::connections::Connection;
 use crate::origin::credentials::Signer;
-use crate::origin::request::{OriginRequest, Payload, SigningScope};
+use crate::origin::read::{Head, MAX_ERROR_BYTES, Read};
+use crate::origin::request::{OriginRequest, Payload};
+use crate::origin::resend::WriteTerms;
+use crate::origin::resume::resumable;
 use crate::origin::transport::SendError;
+use crate::origin::tries::Tries;
 use crate::s3::{
     HeadersExt, Reply, S3Error, Target, encode_component, encode_path, headers, is_hop_by_hop, stream, xml,
 };
+use crate::telemetry::metrics;
 
-const MAX_ERROR_BYTES: usize = 256 << 10;
+/// Of a write, and of the redirects that a read follows.
+const MAX_REPEATS: usize = 3;
 
 impl Origin {
-    /// A read is tried again after any failure. A write only if the origin cannot have acted on it, since a late
-    /// first try could undo what the client does next; the client's own retry covers the rest.
+    /// A read is hedged, tried again after any failure, and resumed. A write is sent again only if the origin cannot
+    /// have received it.
     pub async fn send(&self, signer: &Signer, outgoing: &OriginRequest, payload: Payload) -> Result<Reply, SendError> {
-        if matches!(payload, Payload::Stream { .. }) {
-            Box::pin(self.find_region(signer, &outgoing.target.bucket)).await;
+        self.send_on(WriteTerms::ONCE, signer, outgoing, payload).await
+    }
+
+    pub(super) async fn send_on(
+        &self,
+        terms: WriteTerms,
+        signer: &Signer,
+        outgoing: &OriginRequest,
+        payload: Payload,
+    ) -> Result<Reply, SendError> {
+        if matches!(outgoing.method, Method::GET | Method::HEAD) && payload.is_empty() {
+            return self.read_in_region(signer, outgoing, &Tries::new(&Method::HEAD)).await;
         }
-        self.send_with_retries(signer, outgoing, payload).await
+        if matches!(payload, Payload::Stream { .. }) {
+            self.find_region(signer, &outgoing.target.bucket).await;
+        }
+        Box::pin(self.write(terms, signer, outgoing, payload)).await
+    }
+
+    /// Sends a request that has no body.
+    pub async fn read(&self, signer: &Signer, outgoing: &OriginRequest) -> Result<Reply, S3Error> {
+        Ok(self.send(signer, outgoing, Payload::EMPTY).await?)
+    }
+
+    /// A GET or HEAD that is one of several for the same client's read.
+    pub async fn read_within(
+        &self,
+        tries: &Tries,
+        signer: &Signer,
+        outgoing: &OriginRequest,
+    ) -> Result<Reply, S3Error> {
+        Ok(self.read_in_region(signer, outgoing, tries).await?)
     }
 
     /// A streamed body cannot be sent again after a redirect, so the first one for a bucket waits for this.
@@ -32,55 +69,68 @@ impl Origin {
         }
         let head = OriginRequest::new(Method::HEAD, &Target::object(bucket, ""));
         // Any answer will do, a 403 too: one that names another region has been noted by now.
-        if self.send_with_retries(signer, &head, Payload::EMPTY).await.is_ok() {
+        if self.read_in_region(signer, &head, &Tries::new(&Method::HEAD)).await.is_ok() {
             self.bucket_regions.get_with_by_ref(bucket, || self.region.clone());
         }
     }
 
-    async fn send_with_retries(
+    async fn read_in_region(
         &self,
+        signer: &Signer,
+        outgoing: &OriginRequest,
+        tries: &Tries,
+    ) -> Result<Reply, SendError> {
+        let mut redirects = 0..MAX_REPEATS;
+        loop {
+            let region = self.region_of(&outgoing.target.bucket);
+            let head = Head::Unsigned(signer.clone(), outgoing.clone(), self.locate(&outgoing.target, &region));
+            let reply = Box::pin(self.send_read(head, tries)).await?;
+            let (reply, has_moved) = self.learn_region(outgoing, &region, reply).await?;
+            if !has_moved || redirects.next().is_none() {
+                return Ok(end_to_end(reply));
+            }
+        }
+    }
+
+    /// Only what a client waits for counts among its `tries`.
+    pub(super) async fn send_read(&self, head: Head, tries: &Tries) -> Result<Reply, SendError> {
+        let read = Read { traffic: self.traffic.clone(), head, class: TrafficClass::current() };
+        let own = Tries::new(&Method::HEAD);
+        let reply = read.send(if read.class == TrafficClass::Client { tries } else { &own }).await?;
+        Ok(resumable(read, reply))
+    }
+
+    async fn write(
+        &self,
+        terms: WriteTerms,
         signer: &Signer,
         outgoing: &OriginRequest,
         payload: Payload,
     ) -> Result<Reply, SendError> {
-        let is_read = matches!(outgoing.method, Method::GET | Method::HEAD);
-        let payload_hash = payload.sha256();
-        let mut payload = Some(payload);
-        let mut pauses = backoff::ORIGIN.build();
+        let (payload_hash, class) = (payload.sha256(), TrafficClass::current());
+        let (mut payload, mut connection) = (Some(payload), Connection::Any);
+        let mut pauses = backoff::ORIGIN.with_max_times(MAX_REPEATS).build();
         loop {
-            let head = self.sign(signer, outgoing, &payload_hash).await?;
+            let slot = self.traffic.admit(class).await?;
             let region = self.region_of(&outgoing.target.bucket);
-            let outcome = self.transport.exchange(head, &mut payload).await;
+            let head = self.locate(&outgoing.target, &region).sign(signer, outgoing, &payload_hash).await?;
+            let outcome = self.traffic.exchange(slot, head, &mut payload, terms.deadline.get(), connection).await;
             let pause = pauses.next().filter(|_| payload.is_some());
-            let may_retry = pause.is_some();
-            match outcome {
-                Ok(reply) if may_retry && is_read && is_passing_trouble(reply.status()) => {}
-                Ok(reply) => {
-                    let (mut reply, has_moved) = self.learn_region(outgoing, &region, reply).await?;
-                    if has_moved && may_retry {
-                        continue;
-                    }
-                    if reply.headers().keys().any(is_hop_by_hop) {
-                        *reply.headers_mut() = headers::filtered(reply.headers(), |name| !is_hop_by_hop(name));
-                    }
-                    return Ok(reply);
-                }
-                Err(failure) if may_retry && (is_read || !failure.may_land()) => {
-                    tracing::debug!(error = %failure.error, "trying the origin again");
-                }
-                Err(failure) => return Err(failure),
+            if let Some(pause) = pause.filter(|_| terms.allow_another(&outcome) && self.traffic.may_retry(class)) {
+                connection = if outcome.is_ok() { Connection::Any } else { Connection::New };
+                drop(outcome);
+                metrics::ORIGIN_RETRIES.inc();
+                tokio::time::sleep(pause).await;
+                continue;
             }
-            tokio::time::sleep(pause.unwrap_or_default()).await;
+            let (reply, has_moved) = self.learn_region(outgoing, &region, outcome?).await?;
+            if !has_moved || pause.is_none() {
+                return Ok(end_to_end(reply));
+            }
         }
     }
 
-    /// Sends a request that has no body.
-    pub async fn read(&self, signer: &Signer, outgoing: &OriginRequest) -> Result<Reply, S3Error> {
-        Ok(self.send(signer, outgoing, Payload::EMPTY).await?)
-    }
-
-    /// The host to ask, and the encoded path.
-    pub(super) fn locate(&self, target: &Target, region: &str) -> (String, String) {
+    pub(super) fn locate(&self, target: &Target, region: &str) -> Address {
         let Target { bucket, key, .. } = target;
         let (host, names_bucket) = self.host_for(bucket, region);
         let path = match (names_bucket, key.is_empty() && !target.slash_after_bucket) {
@@ -88,27 +138,7 @@ impl Origin {
             (false, true) => format!("/{}", encode_component(bucket)),
             (false, false) => format!("/{}/{}", encode_component(bucket), encode_path(key)),
         };
-        (host, path)
-    }
-
-    pub(super) async fn sign(
-        &self,
-        signer: &Signer,
-        outgoing: &OriginRequest,
-        payload_hash: &str,
-    ) -> Result<Request<()>, S3Error> {
-        let credentials = signer.credentials().await?;
-        let region = self.region_of(&outgoing.target.bucket);
-        let (host, path) = self.locate(&outgoing.target, &region);
-        let envelope = SigningScope {
-            scheme: self.endpoint.scheme(),
-            host: &host,
-            path: &path,
-            region: &region,
-            service: "s3",
-            credentials: credentials.as_deref(),
-        };
-        envelope.seal(outgoing, payload_hash)
+        Address { scheme: self.endpoint.scheme(), host, path, region: region.to_owned() }
     }
 
     /// Notes the region that a refusal names, and says whether it is another than the one used.
@@ -140,6 +170,9 @@ impl Origin {
     }
 }
 
-fn is_passing_trouble(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 429 | 500 | 502 | 503 | 504)
+fn end_to_end(mut reply: Reply) -> Reply {
+    if reply.headers().keys().any(is_hop_by_hop) {
+        *reply.headers_mut() = headers::filtered(reply.headers(), |name| !is_hop_by_hop(name));
+    }
+    reply
 }

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use http::{Method, Response, header};
 
 use crate::config::Endpoint;
+use crate::origin::connections::Connection;
 use crate::origin::detour::Detour;
 use crate::origin::request::{OriginRequest, Payload, SigningScope};
 use crate::origin::transport::Transport;
@@ -43,7 +44,8 @@ impl Sts {
         };
         let head = envelope.seal(&outgoing, &payload.sha256())?;
         let exchange = async {
-            let (mut head, body) = self.transport.exchange(head, &mut Some(payload)).await?.into_parts();
+            let (mut head, body) =
+                self.transport.exchange(head, &mut Some(payload), TIMEOUT, Connection::Any).await?.into_parts();
             head.headers = filtered(&head.headers, |name| !is_hop_by_hop(name));
             Ok(Response::from_parts(head, stream::collect(body, MAX_REPLY_BYTES).await?))
         };

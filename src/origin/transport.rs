@@ -3,39 +3,35 @@
 use std::error::Error;
 use std::path::Path;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{HeaderValue, Method, Request, StatusCode, header};
 use http_body::Frame;
-use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Incoming;
+use hyper_util::client::legacy;
 use hyper_util::client::legacy::connect::capture_connection;
-use hyper_util::client::legacy::{self, Client};
-use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::descriptors;
-use crate::net::client_pool::{BufferPermit, ClientPool};
-use crate::net::connect::{TimeoutConnector, connector};
+use crate::net::client_pool::BufferPermit;
+use crate::net::connect::connector;
+use crate::origin::connections::{Connection, Connections, RequestBody};
+use crate::origin::deadlines;
 use crate::origin::request::{Payload, USER_AGENT};
+use crate::origin::stall::StallWatch;
 use crate::s3::{ByteStream, HeadersExt, Reply, S3Error, headers, with_timeout};
 use crate::telemetry::{metrics, trace};
 
-/// Below the 20 s after which Amazon S3 closes an idle connection.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
-const MAX_IDLE_PER_HOST: usize = 256;
-const READ_TIMEOUT: Duration = Duration::from_secs(30);
-/// Some stores say nothing while they complete or copy a large object.
-const WRITE_TIMEOUT: Duration = Duration::from_secs(900);
 /// For stores that do not send `100 Continue`.
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct SendError {
     pub error: S3Error,
     pub kind: SendErrorKind,
@@ -68,44 +64,50 @@ impl From<SendError> for S3Error {
     }
 }
 
-type RequestBody = UnsyncBoxBody<Bytes, S3Error>;
-
 #[derive(Clone)]
-pub struct Transport(Arc<ClientPool<TimeoutConnector, RequestBody>>);
+pub struct Transport(Arc<Connections>);
 
 impl Transport {
     pub fn new(ca_file: Option<&Path>, uses_tls: bool) -> anyhow::Result<Self> {
-        let mut builder = Client::builder(TokioExecutor::new());
-        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).pool_max_idle_per_host(MAX_IDLE_PER_HOST);
-        Ok(Self(Arc::new(ClientPool::new(&mut builder, connector(ca_file, uses_tls)?.into()))))
+        Ok(Self(Arc::new(Connections::new(connector(ca_file, uses_tls)?.into()))))
     }
 
-    /// Sends the request once. `payload` is left in place if it can be sent again.
-    pub async fn exchange(&self, mut head: Request<()>, payload: &mut Option<Payload>) -> Result<Reply, SendError> {
+    /// Sends the request once. `payload` is left in place if it can be sent again. `timeout` bounds each wait for the
+    /// origin: to take the next piece, to answer, and to send the next piece.
+    pub async fn exchange(
+        &self,
+        mut head: Request<()>,
+        payload: &mut Option<Payload>,
+        timeout: Duration,
+        connection: Connection,
+    ) -> Result<Reply, SendError> {
         name_request(&mut head);
         let (method, began) = (head.method().clone(), Instant::now());
         let host = head.uri().authority().map(|host| host.to_string()).unwrap_or_default();
-        let timeout = if matches!(method, Method::GET | Method::HEAD) { READ_TIMEOUT } else { WRITE_TIMEOUT };
         let gate = Arc::new(ContinueGate::default());
         // An origin that answered early never gets the body; this ends the request once its reply has been read.
         let abandon = gate.abandoned.clone().drop_guard();
         let mut request = attach(head, payload, &gate);
-        let put_connection = (method == Method::PUT).then(|| capture_connection(&mut request));
-        let silence = async {
-            gate.finished.notified().await;
-            tokio::time::sleep(timeout).await;
-        };
-        let (client, permit) = self.0.pick();
+        let upload_connection = matches!(method, Method::PUT | Method::POST).then(|| capture_connection(&mut request));
+        let checkout = self.0.checkout(connection);
+        let (client, permit) = checkout.pool.pick();
+        let replying = client.request(request);
         let outcome = tokio::select! {
-            reply = client.request(request) => reply.map_err(|error| {
+            reply = replying => reply.map_err(|error| {
                 descriptors::note_if_short(&error);
-                (kind_of(&error), causes(&error))
+                (kind_of(&error), causes(&error), !error.is_connect())
             }),
-            () = silence => Err((SendErrorKind::MayLand, format!("no answer within {timeout:?}"))),
+            () = gate.silence(timeout) => Err((SendErrorKind::MayLand, format!("no progress within {timeout:?}"), false)),
         };
-        // MinIO closes the connection of a PUT that it refuses, unannounced. A write sent on it could not be tried again.
+        match &outcome {
+            Ok(_) => checkout.answered(),
+            Err((.., true)) if gate.failure.lock().is_none() => checkout.broke(),
+            Err(_) => drop(checkout),
+        }
+        // MinIO closes the connection of an upload that it refuses, unannounced. A write sent on it could not be tried
+        // again.
         if let Some(connection) =
-            put_connection.filter(|_| outcome.as_ref().is_ok_and(|reply| !reply.status().is_success()))
+            upload_connection.filter(|_| outcome.as_ref().is_ok_and(|reply| !reply.status().is_success()))
         {
             connection.connection_metadata().iter().for_each(|connected| connected.poison());
         }
@@ -121,10 +123,12 @@ impl Transport {
         tracing::debug!(%method, host, status, origin_request_id = origin_request_id(), "asked the origin");
         match outcome {
             Ok(reply) => Ok(reply.map(|body| receive(body, timeout, (abandon, permit)))),
-            Err((kind, cause)) => Err(gate.failure.lock().take().map(SendError::from).unwrap_or_else(|| SendError {
-                error: S3Error::unavailable(format!("The request to the origin {host} failed: {cause}.")),
-                kind: if kind == SendErrorKind::MayLand && !was_sent { SendErrorKind::NotSent } else { kind },
-            })),
+            Err((kind, cause, _)) => {
+                Err(gate.failure.lock().take().map(SendError::from).unwrap_or_else(|| SendError {
+                    error: S3Error::unavailable(format!("The request to the origin {host} failed: {cause}.")),
+                    kind: if kind == SendErrorKind::MayLand && !was_sent { SendErrorKind::NotSent } else { kind },
+                }))
+            }
         }
     }
 }
@@ -143,7 +147,8 @@ fn name_request(head: &mut Request<()>) {
 struct ContinueGate {
     waiting: Mutex<Option<Payload>>,
     invited: Notify,
-    finished: Notify,
+    /// Since when it has been the origin's turn. `None` while the body's source is awaited.
+    awaited_since: Mutex<Option<Instant>>,
     abandoned: CancellationToken,
     /// The body's own error, which says more than the aborted request's.
     failure: Mutex<Option<S3Error>>,
@@ -153,27 +158,52 @@ impl ContinueGate {
     async fn open(self: Arc<Self>) -> ByteStream {
         let _ = tokio::time::timeout(CONTINUE_TIMEOUT, self.invited.notified()).await;
         let waiting = self.waiting.lock().take();
-        let Some(Payload::Stream { body, .. }) = waiting else {
+        let Some(Payload::Stream { mut body, .. }) = waiting else {
             self.abandoned.cancelled().await;
             return stream::iter([Err(S3Error::internal("The origin answered before it took the body."))]).boxed();
         };
         let sending = Sending(self);
-        body.inspect_err(move |error| sending.fail(error)).boxed()
+        stream::poll_fn(move |context| sending.note(body.poll_next_unpin(context))).boxed()
+    }
+
+    fn await_origin(&self) {
+        *self.awaited_since.lock() = Some(Instant::now());
+    }
+
+    /// Ends once the origin has had its turn for `timeout`.
+    async fn silence(&self, timeout: Duration) {
+        let stall = deadlines::STALL.get();
+        loop {
+            let silent = self.awaited_since.lock().map_or(Duration::ZERO, |since| since.elapsed());
+            if silent >= stall {
+                StallWatch::note();
+            }
+            if silent >= timeout {
+                return;
+            }
+            tokio::time::sleep((timeout - silent).min(stall / 4)).await;
+        }
     }
 }
 
 /// hyper drops a body as soon as it has the last byte, without polling it to its end.
 struct Sending(Arc<ContinueGate>);
 
+type Polled = Poll<Option<Result<Bytes, S3Error>>>;
+
 impl Sending {
-    fn fail(&self, error: &S3Error) {
-        *self.0.failure.lock() = Some(error.clone());
+    fn note(&self, polled: Polled) -> Polled {
+        *self.0.awaited_since.lock() = polled.is_ready().then(Instant::now);
+        if let Poll::Ready(Some(Err(error))) = &polled {
+            *self.0.failure.lock() = Some(error.clone());
+        }
+        polled
     }
 }
 
 impl Drop for Sending {
     fn drop(&mut self) {
-        self.0.finished.notify_one();
+        self.0.await_origin();
     }
 }
 
@@ -183,7 +213,7 @@ fn attach(mut head: Request<()>, payload: &mut Option<Payload>, gate: &Arc<Conti
         if matches!(*head.method(), Method::PUT | Method::POST) {
             head.headers_mut().insert(header::CONTENT_LENGTH, bytes.len().into());
         }
-        gate.finished.notify_one();
+        gate.await_origin();
         return head.map(|()| Full::new(bytes).map_err(|never| match never {}).boxed_unsync());
     };
     head.headers_mut().extend(length.map(|length| (header::CONTENT_LENGTH, length.into())));

@@ -173,5 +173,5 @@ async fn bypass(origin: &Origin, call: &S3Request, reason: Bypass) -> Result<Rep
     let reason: &str = reason.into();
     metrics::BYPASSES.with_label_values(&[reason]).inc();
     tracing::debug!(object = &*without_query(&call.target.to_string()), reason = reason, "bypass");
-    origin.read(call.signer(), &call.outgoing()).await
+    origin.read_within(call.tries(), call.signer(), &call.outgoing()).await
 }

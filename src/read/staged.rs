@@ -141,6 +141,7 @@ pub async fn serve(
     let rest = rest.start + first.len() as u64..rest.end;
     // The move will give the object another date.
     let info = ObjectInfo::undated(&info.etag, info.size).unwrap_or(info);
+    call.tries().note_reply_begun();
     let reading =
         Reading { pending, fetcher: Fetcher::new(sources, origin, call), info, rest, body, is_from_stage: true };
     let segments = stream::try_unfold(reading, |mut reading| async move {

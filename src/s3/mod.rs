@@ -30,7 +30,7 @@ pub use headers::{
 pub use listing::{Listed, Page};
 pub use multipart::{MAX_PART_BYTES, MAX_PARTS, MIN_PART_BYTES, PartName, etag_of_bytes, etag_of_parts};
 pub use operation::Operation;
-pub use range::{ByteRange, content_range, number, parse_content_range, range_header};
+pub use range::{ByteRange, content_range, number, parse_content_range, range_header, range_in};
 pub use reply::{Reply, empty_reply, xml_reply};
 pub use sigv4::{Canonical, Credentials, Signature, SigningKey, UNSIGNED_PAYLOAD};
 pub use source::{CopySource, rename_readings};

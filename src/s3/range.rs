@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use http::{HeaderMap, StatusCode, header};
+
 /// One range in the forms on which all stores agree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ByteRange {
@@ -56,6 +58,20 @@ pub fn parse_content_range(header: &str) -> Option<(Range<u64>, u64)> {
     let (first, last) = range.split_once('-')?;
     let (first, last, size) = (number(first)?, number(last)?, number(size)?);
     (first <= last && last < size).then_some((first..last + 1, size))
+}
+
+/// The bytes of the object that the reply to a GET holds.
+pub fn range_in(status: StatusCode, reply: &HeaderMap) -> Option<Range<u64>> {
+    let text = |name| reply.get(name)?.to_str().ok();
+    let length = text(header::CONTENT_LENGTH).and_then(number);
+    match status {
+        StatusCode::OK => Some(0..length?),
+        StatusCode::PARTIAL_CONTENT => {
+            let (range, _) = parse_content_range(text(header::CONTENT_RANGE)?)?;
+            length.is_none_or(|length| length == range.end - range.start).then_some(range)
+        }
+        _ => None,
+    }
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use crate::staging::store::{Call, DiskCall, Receipt, StageError, WriteId, summed
 fn refusal(error: StageError) -> S3Error {
     match error {
         StageError::Lost(what) => S3Error::new(StatusCode::GONE, "Lost", what),
-        StageError::Unavailable(why) => S3Error::unavailable(why),
+        StageError::Unavailable(why) | StageError::Throttled(why) => S3Error::unavailable(why),
         StageError::Body(error) => error,
     }
 }

@@ -101,8 +101,7 @@ impl Probe<'_> {
         let objection = objection(first.headers());
         // Garage gives version ids though it keeps no versions; what it does with conditions says more.
         if let Some(objection) = objection
-            && (headers::uses_kms(first.headers())
-                || self.client.has_versioning(&self.target.bucket).await.unwrap_or(true))
+            && (headers::uses_kms(first.headers()) || self.client.may_have_versioning(&self.target.bucket).await?)
         {
             if let Some(version) = first.headers().text(headers::VERSION_ID) {
                 self.client.delete(&self.target.clone().with("versionId", version)).await?;
@@ -181,13 +180,18 @@ impl Probe<'_> {
     async fn find_guard(&self) -> Result<Guard, Unsupported> {
         for guard in [Guard::Archive, Guard::Policy] {
             match self.put(guard, None).await {
+                Err(error) if error.may_pass() => return Err(error.into()),
                 Err(error) if error.status().is_some_and(|status| status.is_client_error() || status == 501) => {
                     continue;
                 }
                 outcome => outcome?,
             };
-            if !self.is_readable().await? && self.client.head(&self.target).await.is_ok() {
-                return Ok(guard);
+            if !self.is_readable().await? {
+                match self.client.head(&self.target).await {
+                    Ok(_) => return Ok(guard),
+                    Err(error) if error.may_pass() => return Err(error.into()),
+                    Err(_) => {}
+                }
             }
         }
         Err(Unsupported::Unguarded)

@@ -17,7 +17,7 @@ use crate::staging::receive::receive;
 use crate::staging::recent::Permit;
 use crate::staging::request::WriteRequest;
 use crate::staging::rule_probe::Plan;
-use crate::staging::store::{Destination, Group, Part, Record, StageError, StagedWrite};
+use crate::staging::store::{Destination, Group, Part, Record, StagedWrite};
 use crate::staging::write_through::WriteThroughReason;
 use crate::telemetry::trace;
 use crate::{clock, faults};
@@ -63,13 +63,9 @@ pub async fn admit(
 
 pub async fn stage(incoming: &WriteRequest, admitted: Admitted, upload: Upload) -> Result<Reply, S3Error> {
     let Admitted { plan, to, permit, group, data_name, size } = admitted;
-    let stored =
-        receive(&**plan.store(), &data_name, size, upload.body, upload.content_md5).await.inspect_err(|error| {
-            // So that the client's retry goes through.
-            if !matches!(error, StageError::Body(_)) {
-                plan.stop(error.to_string());
-            }
-        })?;
+    let stored = receive(&**plan.store(), &data_name, size, upload.body, upload.content_md5)
+        .await
+        .inspect_err(|error| plan.note_failure(error))?;
     faults::crash_point("data_stored");
     let checksum = admit::checksum_in_headers(incoming).or_else(|| upload.trailer.get()?.checked());
     let part = Part {

@@ -1,9 +1,11 @@
 //! Whether a rule stages right now, by what its probes have shown.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use backon::Retryable;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use crate::backoff::{self, Backoff};
@@ -13,12 +15,14 @@ use crate::s3::Prefix;
 use crate::staging::guard::Guard;
 use crate::staging::probe::{self, Unsupported};
 use crate::staging::stage_probe;
-use crate::staging::store::Store;
+use crate::staging::store::{StageError, Store};
 use crate::telemetry::metrics;
 
 const PASSED_PERIOD: Duration = Duration::from_secs(3600);
 const FAILED_PERIOD: Duration = Duration::from_secs(300);
 const MIN_PAUSE: Duration = Duration::from_secs(1);
+/// A stage that throttles two writes within this time is given a rest.
+const THROTTLE_WINDOW: Duration = Duration::from_secs(30);
 
 pub struct RuleProbe {
     pub rule: Rule,
@@ -28,6 +32,7 @@ pub struct RuleProbe {
     /// `None` until the first probe has ended.
     pub verdict: watch::Sender<Option<Result<Guard, Unsupported>>>,
     doubted: Notify,
+    throttled_at: Mutex<Option<Instant>>,
 }
 
 impl RuleProbe {
@@ -38,21 +43,22 @@ impl RuleProbe {
             .ok()
             .with_context(|| format!("no origin has the bucket of the rule {}", rule.prefix))?;
         let (client, verdict) = (S3Client::as_node(origin), watch::Sender::new(None));
-        Ok(Arc::new(Self { rule: rule.clone(), prefix, store, client, verdict, doubted: Notify::new() }))
+        Ok(Arc::new(Self {
+            rule: rule.clone(),
+            prefix,
+            store,
+            client,
+            verdict,
+            doubted: Notify::new(),
+            throttled_at: Mutex::default(),
+        }))
     }
 
     pub async fn keep_probing(self: Arc<Self>) {
         let mut backoff = Backoff::new(backoff::PROBE);
         loop {
-            let (origin, stage) = tokio::join!(
-                probe::origin(&self.client, &self.prefix, self.rule.guard),
-                stage_probe::stage(&self.store)
-            );
-            // What is shown of the stage counts also while the origin is down.
-            let verdict = match stage {
-                Err(Unsupported::Shown(fault)) => Err(Unsupported::Shown(fault)),
-                stage => origin.and_then(|guard| stage.map(|()| guard)),
-            };
+            let trying = (|| self.probe()).retry(backoff::PROBE_AT_ONCE);
+            let verdict = trying.when(|fault| matches!(fault, Unsupported::Unknown(_))).await;
             let is_unknown = matches!(verdict, Err(Unsupported::Unknown(_)));
             let pause = if is_unknown {
                 backoff.next_pause()
@@ -67,6 +73,16 @@ impl RuleProbe {
             if tokio::time::timeout(pause, self.doubted.notified()).await.is_ok() {
                 tokio::time::sleep(MIN_PAUSE).await;
             }
+        }
+    }
+
+    async fn probe(&self) -> Result<Guard, Unsupported> {
+        let (origin, stage) =
+            tokio::join!(probe::origin(&self.client, &self.prefix, self.rule.guard), stage_probe::stage(&self.store));
+        // What is shown of the stage counts also while the origin is down.
+        match stage {
+            Err(Unsupported::Shown(fault)) => Err(Unsupported::Shown(fault)),
+            stage => origin.and_then(|guard| stage.map(|()| guard)),
         }
     }
 
@@ -100,6 +116,19 @@ impl Plan {
 
     pub fn rule(&self) -> &Rule {
         &self.probe.rule
+    }
+
+    /// Has the client's retry go through, unless the stage is likely to take it.
+    pub fn note_failure(&self, error: &StageError) {
+        let is_stray = || {
+            let last = self.probe.throttled_at.lock().replace(Instant::now());
+            last.is_none_or(|last| last.elapsed() > THROTTLE_WINDOW)
+        };
+        match error {
+            StageError::Body(_) => {}
+            StageError::Throttled(_) if is_stray() => {}
+            _ => self.stop(error.to_string()),
+        }
     }
 
     /// Writes go through until a new probe has passed.

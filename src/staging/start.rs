@@ -8,7 +8,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::config::{Config, Rules, Stage};
 use crate::disk::Engine;
 use crate::live::{Live, live};
-use crate::origin::Origins;
+use crate::origin::{Origins, TrafficClass};
 use crate::staging::migrate::mover::Mover;
 use crate::staging::migrate::precache::Precacher;
 use crate::staging::recent::RecentCalls;
@@ -66,7 +66,11 @@ impl Staging {
         let mut tasks = vec![tokio::spawn(staging.mover.clone().run())];
         tasks.push(tokio::spawn(staging.losses.clone().keep_checking()));
         staging.set_probes(staging.probes.load().to_vec());
-        tasks.extend(staging.own_stores().map(|store| tokio::spawn(staging.clone().maintain(store))));
+        tasks.extend(
+            staging
+                .own_stores()
+                .map(|store| tokio::spawn(TrafficClass::Background.scope(staging.clone().maintain(store)))),
+        );
         *staging.tasks.lock() = tasks.into_iter().map(AbortOnDropHandle::new).collect();
         Ok(staging)
     }

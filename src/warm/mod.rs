@@ -18,7 +18,7 @@ use crate::access::store::FOLDER;
 use crate::cache::ObjectId;
 use crate::cluster::{Peer, PeerError, View};
 use crate::fetch::Sources;
-use crate::origin::{ClientError, S3Client};
+use crate::origin::{ClientError, S3Client, TrafficClass};
 use crate::s3::{Listed, Prefix, Target};
 use crate::warm::names::{Found, Names};
 
@@ -66,16 +66,19 @@ impl Job {
         self: Arc<Self>,
         work: impl Future<Output = Result<(), String>> + Send + 'static,
     ) -> BoxStream<'static, Progress> {
-        let lines = stream::unfold((self, Some(AbortOnDropHandle::new(tokio::spawn(work)))), |(job, work)| async {
-            let mut work = work?;
-            let ended = tokio::time::timeout(REPORT_PERIOD, &mut work).await.ok();
-            let done = ended.is_some();
-            if let Some(Err(cause)) = ended.map(|ended| ended.unwrap_or_else(|error| Err(error.to_string()))) {
-                job.fail(cause);
-            }
-            let line = Progress { done, ..job.progress.lock().clone() };
-            Some((line, (job, (!done).then_some(work))))
-        });
+        let lines = stream::unfold(
+            (self, Some(AbortOnDropHandle::new(tokio::spawn(TrafficClass::Warm.scope(work))))),
+            |(job, work)| async {
+                let mut work = work?;
+                let ended = tokio::time::timeout(REPORT_PERIOD, &mut work).await.ok();
+                let done = ended.is_some();
+                if let Some(Err(cause)) = ended.map(|ended| ended.unwrap_or_else(|error| Err(error.to_string()))) {
+                    job.fail(cause);
+                }
+                let line = Progress { done, ..job.progress.lock().clone() };
+                Some((line, (job, (!done).then_some(work))))
+            },
+        );
         lines.boxed()
     }
 

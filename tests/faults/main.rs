@@ -14,6 +14,7 @@ mod leaks;
 mod mutants;
 mod nemesis;
 mod network;
+mod origins;
 mod round;
 mod world;
 

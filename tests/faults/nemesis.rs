@@ -9,6 +9,7 @@ use tokio::time::sleep;
 
 use crate::disk::Trouble;
 use crate::history::History;
+use crate::origins::BadMoment;
 use crate::support::staging::is_probe;
 use crate::support::*;
 use crate::world::{NODES, THROUGH, World, users_at};
@@ -38,6 +39,7 @@ pub enum Kind {
     Stalls,
     LateMoves,
     ErrorsIn200,
+    Origin(BadMoment),
 }
 
 use Kind::*;
@@ -45,7 +47,7 @@ use Kind::*;
 /// A fault of a node comes together with one of the stores, or alone.
 const OF_NODES: [Kind; 10] =
     [Kill, PowerCut, PowerCut, PowerCut, Freeze, Partition, DiskFull, DiskErrors, DiskHang, CacheRot];
-const OF_STORES: [Option<Kind>; 10] = [
+const OF_STORES: [Option<Kind>; 14] = [
     Some(Throttling),
     Some(Resets),
     Some(Truncation),
@@ -53,6 +55,10 @@ const OF_STORES: [Option<Kind>; 10] = [
     Some(LateMoves),
     Some(LateMoves),
     Some(ErrorsIn200),
+    Some(Origin(BadMoment::LostReads)),
+    Some(Origin(BadMoment::ThrottlingSpell)),
+    Some(Origin(BadMoment::DroppedConnections)),
+    Some(Origin(BadMoment::SlowListings)),
     None,
     None,
     None,
@@ -122,7 +128,8 @@ impl Nemesis {
         [&world.site.far, &world.site.near].iter().for_each(|store| store.clear_faults());
         gate.open();
 
-        let hinders_all = of_stores.is_some_and(|kind| kind != LateMoves);
+        let hinders_all = of_stores
+            .is_some_and(|kind| !matches!(kind, LateMoves | Origin(BadMoment::LostReads | BadMoment::SlowListings)));
         for excused in (0..NODES).filter(|index| hinders_all || (*index == node && is_fatal)) {
             history.lock().excuse(excused, began..Instant::now());
         }
@@ -180,6 +187,7 @@ impl Nemesis {
     fn trouble_stores(&mut self, world: &World, kind: Kind, gate: &Gate) {
         let cut = self.rng.usize(1..20_000);
         let (faults, is_open_to): (_, fn(&Logged) -> bool) = match kind {
+            Origin(moment) => return moment.set(&world.site, gate, &mut self.rng),
             Throttling => (vec![Fault::Error(503, "SlowDown"), Fault::EarlyError(503, "SlowDown")], |_| true),
             Resets => (vec![Fault::DropRequest, Fault::DropReply], |_| true),
             Truncation => (vec![Fault::CutBody(cut), Fault::CutBody(cut % 100), Fault::CutBody(cut * 100)], |_| true),

@@ -102,6 +102,7 @@ impl World {
                 &format!("[[identity]]\naccess_key = {client:?}\nsecret_key = {:?}\n", keys(&client).secret_key);
             setup.tables = RULES.into();
             setup.env = pool::credentials(&name).into();
+            setup.hedges = true;
             setup.env.extend(mutant.map(|mutant| ("NEARSIDE_TEST_SWITCH", format!("mutant_{mutant}"))));
             pool::join(&mut setup, &name, peer_ports[index], &peers);
             // The last node's links are encrypted, and the others carry checksums.

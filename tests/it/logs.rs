@@ -62,7 +62,8 @@ async fn each_request_has_a_line_once_the_log_is_on() -> Result<()> {
     assert_has(&logged(refused).await?, json!({ "status": 403, "error": "SignatureDoesNotMatch", "access_key": null }));
 
     rig.put("data/cut", MIB);
-    rig.store.fail_always(Fault::CutBody(KIB), on("GET", "data/cut"));
+    rig.store.fail(1, Fault::CutBody(KIB), on("GET", "data/cut"));
+    rig.store.fail_always(Fault::Error(403, "AccessDenied"), on("GET", "data/cut"));
     let cut = rig.via.get("data/cut").header("cache-control", "no-store").header(ID, "00000000000000AB");
     assert!(cut.await.is_err());
     assert_has(&entry(&rig.node, "00000000000000AB").await?, json!({ "is_complete": false, "source": "bypass" }));

@@ -23,6 +23,7 @@ mod layers;
 mod limits;
 mod logs;
 mod origin_faults;
+mod origin_traffic;
 mod origins;
 mod permissions;
 mod presigned;

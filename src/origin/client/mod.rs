@@ -14,7 +14,9 @@ use md5::{Digest, Md5};
 use crate::origin::Origin;
 use crate::origin::credentials::Signer;
 use crate::origin::request::{OriginRequest, Payload};
+use crate::origin::resend::WriteTerms;
 use crate::origin::sdk::Call;
+use crate::origin::traffic::{is_passing_trouble, is_throttle};
 use crate::origin::transport::{SendError, SendErrorKind};
 use crate::s3::{CONTENT_MD5, COPY_SOURCE, Reply, S3Error, Target, collect, once, to_base64, xml};
 
@@ -34,6 +36,15 @@ impl ClientError {
 
     pub fn code(&self) -> Option<String> {
         if let Self::Refused(reply) = self { xml::text(reply.body(), "Code") } else { None }
+    }
+
+    pub fn is_throttle(&self) -> bool {
+        self.status().is_some_and(is_throttle)
+    }
+
+    /// Whether the same call may well get another outcome a moment later.
+    pub fn may_pass(&self) -> bool {
+        self.status().is_none_or(is_passing_trouble)
     }
 
     /// Whether a conditional write was turned down for its condition.
@@ -81,11 +92,13 @@ pub struct S3Client {
     pub signer: Signer,
     /// They go with every call, as the caller's permission may rest on them.
     pub headers: HeaderMap,
+    /// Whether only nearside writes its keys, as in a stage. A write that is throttled is then sent again.
+    pub owns_keys: bool,
 }
 
 impl S3Client {
     pub fn new(origin: &Arc<Origin>, signer: &Signer) -> Self {
-        Self { origin: origin.clone(), signer: signer.clone(), headers: HeaderMap::new() }
+        Self { origin: origin.clone(), signer: signer.clone(), headers: HeaderMap::new(), owns_keys: false }
     }
 
     /// With the node's own credentials.
@@ -97,8 +110,13 @@ impl S3Client {
     pub async fn call(&self, request: &OriginRequest, payload: Payload) -> Result<Response<Bytes>, ClientError> {
         let mut request = request.clone();
         request.headers.extend(self.headers.clone());
-        let (head, body) =
-            self.origin.send(&self.signer, &request, payload).await.map_err(ClientError::Failed)?.into_parts();
+        let terms = WriteTerms::of_own(&request, &payload, self.owns_keys);
+        let (head, body) = self
+            .origin
+            .send_on(terms, &self.signer, &request, payload)
+            .await
+            .map_err(ClientError::Failed)?
+            .into_parts();
         let body = collect(body, MAX_REPLY_BYTES)
             .await
             .map_err(|error| ClientError::Failed(SendError { error, kind: SendErrorKind::MayLand }))?;

@@ -49,6 +49,11 @@ impl S3Client {
         Ok(self.read(call.await?, "VersioningConfiguration").await?.status.is_some())
     }
 
+    /// The same, and true if the store refuses to say.
+    pub async fn may_have_versioning(&self, bucket: &str) -> Result<bool, ClientError> {
+        self.has_versioning(bucket).await.or_else(|error| if error.may_pass() { Err(error) } else { Ok(true) })
+    }
+
     /// The enabled rules, each with the prefix that it covers. None where the store does not have the feature.
     pub async fn lifecycle_rules(&self, bucket: &str) -> Result<Vec<(String, LifecycleRule)>, ClientError> {
         let bucket = Target::object(bucket, "");

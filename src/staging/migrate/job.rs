@@ -10,7 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, OnceCell};
 
 use crate::cache::ObjectInfo;
-use crate::origin::{ClientError, OriginRequest, Payload, S3Client};
+use crate::origin::{ClientError, OriginRequest, Payload, S3Client, StallWatch};
 use crate::s3::{HeadersExt, PartName, S3Error, Target, date, etag_of_bytes, same_etag, xml};
 use crate::staging::guard::Guard;
 use crate::staging::migrate::precache::Precacher;
@@ -41,6 +41,7 @@ pub struct Job {
     pub interrupt: Notify,
     /// The bytes that the current try has sent.
     pub sent: Arc<AtomicU64>,
+    pub stalls: StallWatch,
 }
 
 impl Job {
@@ -52,6 +53,7 @@ impl Job {
             precached: OnceCell::new(),
             interrupt: Notify::new(),
             sent: Arc::default(),
+            stalls: StallWatch::default(),
         })
     }
 

@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 
 use crate::clock;
 use crate::config::Bandwidth;
-use crate::origin::{Origin, Origins, S3Client};
+use crate::origin::{Origin, Origins, S3Client, TrafficClass};
 use crate::s3::S3Error;
 use crate::staging::migrate::job::{Job, Step};
 use crate::staging::migrate::precache::Precacher;
@@ -161,7 +161,11 @@ impl Mover {
         job.sent.store(0, SeqCst);
         let limiter = RateLimiter { link: self.link.clone(), priority, sent: job.sent.clone() };
         let outcome = match self.origin_of(&job.write) {
-            Ok(origin) => job.step(&S3Client::as_node(origin), limiter, &self.precacher).await,
+            Ok(origin) => {
+                let is_awaited = (limiter.priority)() == MovePriority::Awaited;
+                let class = if is_awaited { TrafficClass::Client } else { TrafficClass::Background };
+                class.scope(job.stalls.over(job.step(&S3Client::as_node(origin), limiter, &self.precacher))).await
+            }
             Err(error) => Err(TransferError::Origin(error.into())),
         };
         if matches!(outcome, Ok(Step::Freed)) {

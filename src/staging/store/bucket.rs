@@ -49,7 +49,7 @@ impl BucketStore {
             .with_context(|| format!("no origin has the stage's bucket {prefix}"))?;
         let slash = if prefix.key.is_empty() || prefix.key.ends_with('/') { "" } else { "/" };
         let root = Prefix { bucket: prefix.bucket.clone(), key: format!("{}{slash}", prefix.key) };
-        let client = S3Client::as_node(origin);
+        let client = S3Client { owns_keys: true, ..S3Client::as_node(origin) };
         Ok(Arc::new(Self { name: root.to_string(), client, root, checks_trailers: false.into() }))
     }
 
@@ -186,7 +186,10 @@ impl Store for BucketStore {
         if let Some(failure) = failure {
             return Err(StageError::Body(failure));
         }
-        let reply = outcome.map_err(|error| self.failed(error))?;
+        let reply = outcome.map_err(|error| match error.is_throttle() {
+            true => StageError::Throttled(format!("{}: {error}", self.name)),
+            false => self.failed(error),
+        })?;
         let is_as_sent = |etag: &str| md5.is_none_or(|md5| hex::encode(md5.digest()).eq_ignore_ascii_case(etag));
         let fault = match md5_in(reply.headers()).filter(|_| !headers::uses_kms(reply.headers())) {
             Some(etag) if sums.len == size && is_as_sent(etag) => {
@@ -220,7 +223,7 @@ impl Store for BucketStore {
         // Garage gives version ids though it keeps no versions.
         if headers::version_in(&reply).is_some()
             && !lifecycle::expire_old_versions(&rules, root)
-            && self.client.has_versioning(bucket).await.unwrap_or(true)
+            && self.client.may_have_versioning(bucket).await.map_err(|error| self.failed(error))?
         {
             return Ok(Some(VERSIONED));
         }

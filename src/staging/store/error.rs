@@ -9,6 +9,8 @@ pub enum StageError {
     Lost(String),
     #[error("the stage is out of reach: {0}")]
     Unavailable(String),
+    #[error("the stage throttles: {0}")]
+    Throttled(String),
     /// The client's body failed.
     #[error(transparent)]
     Body(S3Error),
@@ -19,6 +21,7 @@ impl From<StageError> for S3Error {
         match error {
             StageError::Body(error) => error,
             StageError::Lost(what) => Self::internal(format!("Staged data is lost: {what}.")),
+            StageError::Throttled(why) => Self::slow_down(format!("The stage throttles: {why}.")),
             StageError::Unavailable(why) => Self::internal(format!("The stage is out of reach: {why}.")),
         }
     }

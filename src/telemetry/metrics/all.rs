@@ -32,6 +32,13 @@ metrics! {
     ORIGIN_REQUESTS: StripedCounter = "nearside_origin_requests_total", "Requests sent to origins.", ["method", "status"];
     ORIGIN_SECONDS: StripedHistogram = "nearside_origin_request_duration_seconds", "Time until an origin's reply begins.", ["method"];
     ORIGIN_REQUESTS_SAVED: StripedCounter = "nearside_origin_requests_saved_total", "Reads from a cache that sent the origin no request.";
+    ORIGIN_HEDGES: Counter = "nearside_origin_hedges_total", "Slow reads that were sent again on a new connection.";
+    ORIGIN_HEDGES_WON: Counter = "nearside_origin_hedges_won_total", "Reads that went on with their second request.";
+    ORIGIN_RETRIES: Counter = "nearside_origin_retries_total", "Requests sent again after a failure or a long silence.";
+    ORIGIN_RETRIES_DENIED: Counter = "nearside_origin_retries_denied_total", "Retries dropped or put off because an origin's retry budget was spent.";
+    ORIGIN_THROTTLED: Counter = "nearside_origin_throttled_total", "Requests that an origin answered with 503 or 429.";
+    ORIGIN_DEFERRED: Counter = "nearside_origin_deferred_total", "Requests that waited at an origin's concurrency limit.";
+    ORIGIN_CONCURRENCY_LIMIT: Gauge = "nearside_origin_concurrency_limit", "How many requests may await an origin's answer at once.", ["origin"];
     ORIGIN_RECEIVED_BYTES: StripedCounter = "nearside_origin_received_bytes_total", "Body bytes received from origins.";
 
     PEERS: Gauge = "nearside_peers", "Other nodes: pooled with this one, up but apart (another zone) or old (an older release), or down.", ["state"];
@@ -69,7 +76,7 @@ metrics! {
     PENDING_WRITES: Gauge = "nearside_pending_writes", "Staged writes that this node has yet to move.";
     PENDING_BYTES: Gauge = "nearside_pending_bytes", "Bytes of the staged writes that this node has yet to move.";
     OLDEST_PENDING_SECONDS: Gauge = "nearside_oldest_pending_write_age_seconds", "Age of the oldest pending write.";
-    STUCK_MOVES: Gauge = "nearside_stuck_moves", "Moves that keep failing, and records that cannot be read.";
+    STUCK_MOVES: Gauge = "nearside_stuck_moves", "Moves that hang or keep failing, and records that cannot be read.";
     MOVED_BYTES: Counter = "nearside_moved_bytes_total", "Bytes sent to origins by moves.";
     MOVE_FAILURES: Counter = "nearside_move_failures_total", "Tries of a move that failed.";
     LOST_POINTERS: Counter = "nearside_lost_pointers_total", "Times that a pointer was found without its data.";

@@ -45,6 +45,8 @@ pub struct Setup {
     pub io_uring_errno: Option<i32>,
     /// Runs as `nobody` if the tests run as root.
     pub unprivileged: bool,
+    /// Off by default, as a hedge would get past the gate at which a test holds a read.
+    pub hedges: bool,
 }
 
 impl Setup {
@@ -68,6 +70,7 @@ impl Setup {
             prelude: "",
             io_uring_errno: None,
             unprivileged: false,
+            hedges: false,
             home,
         })
     }
@@ -135,7 +138,9 @@ impl Setup {
         }
         command.arg("-ec").arg(format!("{}\nexec \"$@\"", self.prelude)).arg("sh").arg(program);
         command.args(words).arg("--config").arg(config).args(&self.args);
-        let spawn = || Process::spawn(command, self.home.path(), &self.env);
+        let mut env = self.env.clone();
+        env.extend((!self.hedges).then(|| ("NEARSIDE_TEST_SWITCH_HEDGES", "no_hedges".into())));
+        let spawn = || Process::spawn(command, self.home.path(), &env);
         let Some(errno) = self.io_uring_errno else { return spawn() };
         // A filter binds the thread that sets it and that thread's children, so it gets a thread of its own.
         let filtered = || forbid_io_uring(errno).and_then(|()| spawn());

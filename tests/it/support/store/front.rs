@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
@@ -46,16 +46,18 @@ impl Front {
 
     async fn serve(&self, socket: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
         self.shared.connections.fetch_add(1, Ordering::Relaxed);
-        let service = service_fn(|request| self.clone().respond(request));
+        let opened = Instant::now();
+        let service = service_fn(|request| self.clone().respond(request, opened));
         let ended = http1::Builder::new().serve_connection(TokioIo::new(socket), service).await;
         self.shared.connections.fetch_sub(1, Ordering::Relaxed);
         ended.map_err(io::Error::other)
     }
 
     /// An error closes the connection.
-    async fn respond(self, request: Request<Incoming>) -> io::Result<Wire> {
+    async fn respond(self, request: Request<Incoming>, opened: Instant) -> io::Result<Wire> {
         let logged = self.shared.log.lock().record(&request);
-        let fault = self.shared.faults.lock().take_for(&logged);
+        let dropped = self.shared.dropped.lock().clone().filter(|(at, _)| opened < *at);
+        let fault = dropped.map(|(_, fault)| fault).or_else(|| self.shared.faults.lock().take_for(&logged));
         let mut request = request.map(Body::from);
         // A refusal with the body unread would reset the connection and could get lost, unless the sender waits.
         let reads_body_first = match &fault {

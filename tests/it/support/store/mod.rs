@@ -7,6 +7,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Instant;
 
 use bytes::Bytes;
 use nearside::demo::bucket::object::Object;
@@ -26,6 +27,8 @@ struct Shared {
     log: Mutex<faults::Log>,
     bytes_sent: AtomicU64,
     connections: AtomicUsize,
+    /// What a request meets on a connection that was open at that moment.
+    dropped: Mutex<Option<(Instant, Fault)>>,
 }
 
 /// Dropping it closes the port and every connection.
@@ -114,7 +117,13 @@ impl Store {
         self.fail(usize::MAX, fault, matches);
     }
 
+    /// As a firewall that forgets them: each connection that is open now meets `fault` when it is next used.
+    pub fn drop_connections(&self, fault: Fault) {
+        *self.shared.dropped.lock() = Some((Instant::now(), fault));
+    }
+
     pub fn clear_faults(&self) {
+        *self.shared.dropped.lock() = None;
         *self.shared.faults.lock() = Faults::default();
     }
 
