@@ -1,4 +1,4 @@
-"""usage: training_job.py dcp|deepspeed|epoch URL NUMBER
+"""usage: training_job.py dcp|deepspeed|epoch|first-epoch URL NUMBER
 
 What the training scenarios time, in the Python that has PyTorch. NUMBER is a checkpoint's size in bytes, or a data
 loader's workers. The last line of the output is the seconds taken, and by how many bytes the peak memory grew.
@@ -43,7 +43,8 @@ def deepspeed_save(url: str, size: int) -> Callable[[], object]:
     return lambda: save_checkpoint(engine, url)
 
 
-def second_epoch(url: str, workers: int) -> Callable[[], object]:
+def any_epoch(url: str, workers: int) -> Callable[[], int]:
+    """The first one lists the data set, and starts the workers."""
     from s3torchconnector import S3MapDataset
 
     def decode(sample: Any) -> Any:
@@ -55,6 +56,11 @@ def second_epoch(url: str, workers: int) -> Callable[[], object]:
     def epoch() -> int:
         return sum(int(batch[:, ::1000].sum()) for batch in loader)
 
+    return epoch
+
+
+def second_epoch(url: str, workers: int) -> Callable[[], object]:
+    epoch = any_epoch(url, workers)
     first = epoch()
     return lambda: epoch() == first or sys.exit("the second epoch read other bytes than the first")
 
@@ -64,7 +70,9 @@ def peak_memory() -> int:
 
 
 if __name__ == "__main__":
-    prepare = {"dcp": dcp_save, "deepspeed": deepspeed_save, "epoch": second_epoch}[sys.argv[1]]
+    prepare = {"dcp": dcp_save, "deepspeed": deepspeed_save, "epoch": second_epoch, "first-epoch": any_epoch}[
+        sys.argv[1]
+    ]
     work = prepare(sys.argv[2], int(sys.argv[3]))
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     peak, began = peak_memory(), time.monotonic()

@@ -23,6 +23,7 @@ mod disk;
 mod faults;
 mod fetch;
 mod hashing;
+mod listing;
 mod live;
 mod metadata;
 mod net;
@@ -45,7 +46,8 @@ pub mod internals {
     }
 
     export!(
-        access, auth, cache, clock, cluster, config, disk, fetch, metadata, net, origin, s3, staging, telemetry, warm
+        access, auth, cache, clock, cluster, config, disk, fetch, listing, metadata, net, origin, s3, staging,
+        telemetry, warm
     );
 }
 

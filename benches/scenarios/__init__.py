@@ -10,6 +10,7 @@ from benches.scenarios import (
     crowd,
     disk,
     hostile,
+    listing,
     many,
     memory,
     staging,
@@ -42,4 +43,6 @@ SCENARIOS: dict[str, Scenario] = {
     "checkpoint-dcp": partial(training.checkpoint, "dcp"),
     "checkpoint-deepspeed": partial(training.checkpoint, "deepspeed"),
     "epoch": training.second_epoch,
+    "first-epoch": listing.first_epoch,
+    "listing": listing.repeated_listing,
 }

@@ -20,7 +20,7 @@ SAMPLES = 1024
 SAMPLE_BYTES = 100_000
 
 
-def _seconds(work: str, endpoint: str, keys: Keys, url: str, number: int) -> float:
+def job_seconds(work: str, endpoint: str, keys: Keys, url: str, number: int) -> float:
     command = [training.python(), str(REPO / "benches/training_job.py"), work, url, str(number)]
     seconds, growth = map(float, run(command, training.environment(endpoint, keys)).split()[-2:])
     print(f"  {work}: {seconds:.2f} s; the job's peak memory grew by {growth / MIB:.0f} MiB", file=sys.stderr)
@@ -33,7 +33,7 @@ def checkpoint(work: str, bench: Bench) -> Iterator[Row]:
 
     def rate(server: Node | Relay, lister: Node | SeaweedFS, bucket: str) -> float:
         os.sync()  # Or the kernel writes the last round's gigabyte back during this one.
-        seconds = _seconds(work, server.url, far.root, f"s3://{bucket}/run", GIB)
+        seconds = job_seconds(work, server.url, far.root, f"s3://{bucket}/run", GIB)
         size = sum(entry["Size"] for entry in lister.s3.list_objects_v2(Bucket=bucket)["Contents"])
         if size < GIB:
             raise RuntimeError(f"the checkpoint has only {size} bytes")
@@ -67,7 +67,7 @@ def second_epoch(bench: Bench) -> Iterator[Row]:
     node = bench.node(origin=[origin(minio, link.url)], rule=[rule])
 
     def one_round(endpoint: str, workers: int) -> Figures:
-        return {"samples/s": SAMPLES / _seconds("epoch", endpoint, minio.root, f"s3://{bucket}/", workers)}
+        return {"samples/s": SAMPLES / job_seconds("epoch", endpoint, minio.root, f"s3://{bucket}/", workers)}
 
     for workers in (2, 8):
         through, direct = (partial(one_round, server.url, workers) for server in (node, link))

@@ -14,6 +14,7 @@ use nearside::internals::cluster::rpc::{MESSAGE, Received};
 use nearside::internals::cluster::secret::{Binding, ClusterSecret, Mode, Outcome};
 use nearside::internals::config::values::Secret;
 use nearside::internals::fetch::messages::{BlockRequest, Load, Read};
+use nearside::internals::listing::exchange::{Answer, Find, HandIn};
 use nearside::internals::metadata::invalidation::Invalidation;
 use nearside::internals::net::checksummed::Checksummed;
 use nearside::internals::s3::headers::HeadersExt;
@@ -42,6 +43,9 @@ fn check(input: &[u8]) {
     let headers = in_header.map(|value| (MESSAGE, value)).into_iter().collect();
     let Some(call) = receive(&headers, input.into()) else { return };
     message::<Invalidation>(&call);
+    message::<Find>(&call);
+    message::<Answer>(&call);
+    message::<HandIn>(&call);
     message::<FreeSpace>(&call);
     message::<Evict>(&call);
     message::<Copies>(&call);

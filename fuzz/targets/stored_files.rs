@@ -9,6 +9,8 @@ use nearside::internals::auth::{document, sessions};
 use nearside::internals::cache::block::Block;
 use nearside::internals::cache::pins;
 use nearside::internals::disk::trailer::{Trailer, checksum, stored_size};
+use nearside::internals::listing::saved::Saved;
+use nearside::internals::s3::fingerprint;
 use nearside::internals::staging::store::records::{self, MoveRecord, Part, Record, UploadRecord};
 use nearside_fuzz::input;
 use serde::Serialize;
@@ -31,6 +33,15 @@ fn check(input: &[u8]) {
     }
     input::lines(input).for_each(block_name);
     keys(input);
+    listings(input);
+}
+
+fn listings(json: &[u8]) {
+    let sealed = [format!("{:032x}\n", fingerprint(&[json])).as_bytes(), json].concat();
+    if let Some(written) = Saved::parse(json).or(Saved::parse(&sealed)).map(|saved| saved.to_bytes()) {
+        assert_eq!(Saved::parse(&written).map(|again| again.to_bytes()).as_ref(), Some(&written));
+        assert!(Saved::parse(&damaged(&written)).is_none());
+    }
 }
 
 fn trailer(bytes: &[u8]) {

@@ -3,6 +3,7 @@
 #![cfg_attr(fuzzing, no_main)]
 
 use futures_util::FutureExt;
+use nearside::internals::listing::{self, ListRequest, Listing, PageText, Shown};
 use nearside::internals::origin::client::listing::{LISTING, list_call};
 use nearside::internals::origin::sts;
 use nearside::internals::s3::checksum::Algorithm;
@@ -37,6 +38,7 @@ fn check(document: &[u8]) {
     if let Some(page) = page_in(document) {
         cut_listing_is_refused(&page);
     }
+    cached_page_is_served_whole(document);
     if let Ok(parts) = PartName::all_in(document) {
         parts_come_back(parts);
     }
@@ -68,6 +70,20 @@ fn cut_listing_is_refused(page: &Page) {
     let again = page_in(listing.as_bytes()).expect("a listing is understood");
     assert!(again.objects.iter().map(|object| &object.key).eq(keys()));
     assert!(cuts(&listing).all(|cut| page_in(cut).is_none()));
+}
+
+fn cached_page_is_served_whole(document: &[u8]) {
+    let name = Listing::default();
+    let parse = |document: &[u8]| listing::Page::parse(&name, PageText::new(&Default::default(), document)?).ok();
+    let Some(page) = parse(document).map(std::sync::Arc::new) else { return };
+    let entries = (0..page.entries.len()).map(|index| (page.clone(), index)).collect();
+    let (shown, target) = (Shown { entries, is_truncated: false, max_keys: 1000 }, name.target(1000));
+    let bare = Target::default().with("list-type", "2");
+    let reply = |target: &Target| ListRequest::parse(&name, &target.query)?.reply(&name, &page, &shown);
+    reply(&bare);
+    if let Some(again) = reply(&target).and_then(|reply| parse(reply.as_bytes())) {
+        assert!(again.entries.iter().map(|entry| &entry.name).eq(page.entries.iter().map(|entry| &entry.name)));
+    }
 }
 
 fn parts_come_back(parts: Vec<PartName>) {

@@ -24,6 +24,7 @@ use crate::auth::Keyring;
 use crate::fetch::Sources;
 use crate::origin::Origins;
 use crate::read::Reader;
+use crate::read::prefix_prefetch::PrefixPrefetcher;
 use crate::staging::Staging;
 use crate::write::Writer;
 
@@ -34,6 +35,7 @@ pub struct Proxy {
     pub sources: Arc<Sources>,
     pub staging: Arc<Staging>,
     pub reader: Reader,
+    pub prefetcher: Arc<PrefixPrefetcher>,
     pub writer: Writer,
     pub domains: Vec<String>,
     pub started: Instant,

@@ -1,5 +1,6 @@
 //! The S3 port: finds out what a request addresses and who sent it, and hands it to its flow.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -79,7 +80,7 @@ impl Proxy {
                 connection.admit(Box::pin(self.writer.serve(origin, call, receive(body, connection))).await?)
             }
             Method::GET | Method::HEAD => {
-                let response = self.reader.serve(origin, &call).await?;
+                let response = self.prefetcher.follow(origin, &call, pin!(self.reader.serve(origin, &call))).await?;
                 note_wait(&call.target, &self.sources.rules, &response);
                 if call.method == Method::GET { connection.admit(response) } else { Ok(response) }
             }

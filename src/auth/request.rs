@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName, Method, header};
 use crate::auth::identity::Identity;
 use crate::auth::proof::{Proof, v2_covers};
 use crate::origin::{Origin, OriginRequest, S3Client, Signer, Tries, USER_AGENT};
-use crate::s3::{HeadersExt, Operation, Target, headers};
+use crate::s3::{HeadersExt, Operation, Target, fingerprint, headers};
 
 /// A client's request whose signature, if it has one, is proved.
 #[derive(Clone)]
@@ -28,6 +28,16 @@ impl S3Request {
     /// Names the caller's whole credential; 0 for an unsigned request.
     pub fn identity_id(&self) -> u128 {
         self.identity.as_ref().map_or(0, |identity| identity.id)
+    }
+
+    /// Names all that the origin's decision on this caller may rest on.
+    pub fn permission_id(&self) -> u128 {
+        let mut identity = self.identity_id();
+        for (name, value) in self.headers.iter().filter(|(name, _)| headers::bears_on_permission(name)) {
+            let is_signed = self.has_signed(name).into();
+            identity = fingerprint(&[&identity.to_le_bytes(), &[is_signed], name.as_ref(), value.as_bytes()]);
+        }
+        identity
     }
 
     pub fn signer(&self) -> &Signer {

@@ -34,6 +34,11 @@ impl ObjectId {
         )
     }
 
+    /// For blocks that hold something else than an object, and have a hash for a name.
+    pub fn of_fingerprint(fingerprint: u128) -> Self {
+        Self(fingerprint.to_be_bytes())
+    }
+
     /// Evenly spread, for picking a shard or a disk.
     pub fn spread(&self) -> u64 {
         u128::from_be_bytes(self.0) as u64

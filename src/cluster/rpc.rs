@@ -26,6 +26,9 @@ pub mod route {
     pub const DISK: &str = "/disk";
     pub const OFFER_BLOCK: &str = "/wants";
     pub const PUSH_BLOCK: &str = "/give";
+    pub const FIND_PAGE: &str = "/find-page";
+    pub const HAND_IN_PAGE: &str = "/hand-in-page";
+    pub const VACANCIES: &str = "/vacancies";
     pub const UNNOTED: &str = "/unnoted";
 }
 

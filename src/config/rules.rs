@@ -112,7 +112,7 @@ impl Rule {
         self.prefix.split_once('/').map(|(bucket, key)| Prefix { bucket: bucket.to_owned(), key: key.to_owned() })
     }
 
-    fn covers(&self, bucket: &str, key: &str) -> bool {
+    pub fn covers(&self, bucket: &str, key: &str) -> bool {
         match self.prefix.split_once('/') {
             Some((own_bucket, key_prefix)) => own_bucket == bucket && key.starts_with(key_prefix),
             None => true,

@@ -105,7 +105,7 @@ pub async fn here(
             match purpose {
                 Purpose::Pin(prefix) if is_on_disk => return cache.pin(prefix, &block),
                 Purpose::Pin(_) => cache.drop_from_memory(&block),
-                Purpose::Prefetch | Purpose::Warm => return Ok(()),
+                Purpose::Prefetch | Purpose::Warm | Purpose::FreeSpace => return Ok(()),
             }
         }
         if !cache.takes_writes() {
@@ -115,7 +115,8 @@ pub async fn here(
             return Err("the origin did not send a block, or the cache had no room for it".to_owned());
         }
         let count = if cache.filling(&block.key).is_some() { &mut joined } else { &mut failures };
-        match fetcher.fill(info, block, Priority::Wanted, Urgency::Prefetch) {
+        let priority = if matches!(purpose, Purpose::FreeSpace) { Priority::Spare } else { Priority::Wanted };
+        match fetcher.fill(info, block, priority, Urgency::Prefetch) {
             Some(fill) => {
                 fill.ended().await;
                 *count += 1;

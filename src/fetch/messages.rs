@@ -54,6 +54,8 @@ pub enum Purpose {
     #[serde(rename = "ahead")]
     Prefetch,
     Warm,
+    /// As `Warm`, but it displaces nothing.
+    FreeSpace,
     /// Under this `s3://BUCKET/PREFIX`.
     Pin(String),
 }

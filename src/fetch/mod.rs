@@ -27,7 +27,7 @@ use crate::live::Live;
 use crate::metadata::Metadata;
 use crate::metadata::validations::ValidationKey;
 use crate::origin::Origin;
-use crate::s3::{Target, bears_on_permission, fingerprint};
+use crate::s3::Target;
 
 /// What every read on this node draws on.
 pub struct Sources {
@@ -42,12 +42,7 @@ pub struct Sources {
 
 impl Sources {
     pub fn validation_key(&self, origin: &Origin, call: &S3Request) -> ValidationKey {
-        let mut identity = call.identity_id();
-        for (name, value) in call.headers.iter().filter(|(name, _)| bears_on_permission(name)) {
-            let is_signed = call.has_signed(name).into();
-            identity = fingerprint(&[&identity.to_le_bytes(), &[is_signed], name.as_ref(), value.as_bytes()]);
-        }
-        self.validation_key_for(origin, &call.target, identity, call.identity.is_some())
+        self.validation_key_for(origin, &call.target, call.permission_id(), call.identity.is_some())
     }
 
     fn validation_key_for(&self, origin: &Origin, target: &Target, identity: u128, is_signed: bool) -> ValidationKey {

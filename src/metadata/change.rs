@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::cache::ObjectId;
+use crate::listing::Event;
 use crate::s3::Prefix;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -15,6 +16,8 @@ pub enum Change {
     Prefix(Arc<Prefix>),
     /// Any object in it may have been written, or who may read them may have changed.
     Bucket(Arc<str>),
+    /// What cached listings need to know, as an `ObjectId` names no key.
+    Listing(Arc<Event>),
 }
 
 impl Change {

@@ -7,6 +7,7 @@ use http::Method;
 
 use crate::auth::S3Request;
 use crate::cache::ObjectId;
+use crate::listing::Event;
 use crate::metadata::change::Change;
 use crate::origin::Origin;
 use crate::s3::{Operation, Prefix, Target, rename_readings, xml};
@@ -112,7 +113,8 @@ impl Effect {
     pub fn changes(&self, origin: &Origin) -> Vec<Change> {
         match self {
             Self::Objects { keys, versions } => {
-                keys.iter().chain(versions).flat_map(|it| changes_of(origin, it)).collect()
+                let objects = keys.iter().chain(versions).flat_map(|it| changes_of(origin, it));
+                objects.chain(keys.iter().flat_map(listing_changes_of)).collect()
             }
             Self::Attributes(object) => changes_of(origin, object).map(Change::keeping_blocks).collect(),
             Self::Folder(folder) => {
@@ -123,6 +125,13 @@ impl Effect {
             Self::Bucket(bucket) => vec![Change::Bucket(bucket.as_str().into())],
         }
     }
+}
+
+/// A store may list the key as it was given, or as it has resolved it.
+fn listing_changes_of(object: &Target) -> impl Iterator<Item = Change> {
+    let mut names = vec![object.clone(), object.resolved(), object.with_slashes().resolved()];
+    names.dedup();
+    names.into_iter().map(|Target { bucket, key, .. }| Change::Listing(Arc::new(Event::Written { bucket, key })))
 }
 
 /// Only plain keys are cached, and a store may take any other for one of them.

@@ -26,6 +26,7 @@ impl Fence {
             Change::Attributes(object) | Change::Object(object) => metadata.validations.suspend(*object),
             Change::Prefix(prefix) => _ = metadata.validations.epochs.bucket(&prefix.bucket).fetch_add(1, SeqCst),
             Change::Bucket(bucket) => _ = metadata.validations.epochs.bucket(bucket).fetch_add(1, SeqCst),
+            Change::Listing(_) => {}
         });
         Self { metadata: metadata.clone(), changes }
     }
@@ -69,6 +70,7 @@ impl Fence {
             Change::Attributes(object) | Change::Object(object) => validations.resume(*object),
             Change::Prefix(prefix) => _ = validations.epochs.bucket(&prefix.bucket).fetch_sub(1, SeqCst),
             Change::Bucket(bucket) => _ = validations.epochs.bucket(bucket).fetch_sub(1, SeqCst),
+            Change::Listing(_) => {}
         });
     }
 }

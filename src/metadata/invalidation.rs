@@ -14,7 +14,8 @@ use tokio::sync::Notify;
 use crate::cache::ObjectId;
 use crate::cluster::peer::TIMEOUT;
 use crate::cluster::rpc::route;
-use crate::cluster::{Cluster, MAX_CALLS_AT_ONCE, Peer, View};
+use crate::cluster::{Cluster, MAX_CALLS_AT_ONCE, Peer, Release, View};
+use crate::listing::{Listings, News};
 use crate::metadata::change::Change;
 
 /// A peer that is further behind than this ends all its validations, and keeps the blocks of the changes it missed.
@@ -37,6 +38,8 @@ pub struct Invalidation {
     /// As `s3://BUCKET/PREFIX`.
     deleted_prefixes: Vec<String>,
     pub everything: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub listings: Option<News>,
 }
 
 impl Invalidation {
@@ -47,7 +50,8 @@ impl Invalidation {
         });
         let buckets = self.buckets.iter().map(|bucket| Change::Bucket(bucket.as_str().into()));
         let prefixes = self.deleted_prefixes.iter().filter_map(|it| Some(Change::Prefix(Arc::new(it.parse().ok()?))));
-        objects.chain(buckets).chain(prefixes).collect()
+        let events = self.listings.iter().flat_map(|news| &news.events).map(|it| Change::Listing(Arc::new(it.clone())));
+        objects.chain(buckets).chain(prefixes).chain(events).collect()
     }
 
     fn add(&mut self, change: &Change, drops_blocks: bool) {
@@ -62,6 +66,9 @@ impl Invalidation {
                 self.deleted_prefixes.extend(drops_blocks.then(|| prefix.to_string()));
             }
             Change::Bucket(bucket) => self.buckets.push(bucket.to_string()),
+            Change::Listing(event) => {
+                self.listings.iter_mut().filter(|_| drops_blocks).for_each(|news| news.add(event))
+            }
         }
     }
 }
@@ -74,8 +81,8 @@ struct Log {
     applied: HashMap<String, u64>,
 }
 
-#[derive(Default)]
 pub struct InvalidationLog {
+    listings: Arc<Listings>,
     log: Mutex<Log>,
     /// Of all changes so far. It changes under the lock on `log`.
     count: AtomicU64,
@@ -83,6 +90,10 @@ pub struct InvalidationLog {
 }
 
 impl InvalidationLog {
+    pub fn new(listings: &Arc<Listings>) -> Self {
+        Self { listings: listings.clone(), log: Mutex::default(), count: 0.into(), added: Notify::new() }
+    }
+
     pub fn add(&self, change: &Change) {
         let mut log = self.log.lock();
         if log.latest.len() == MAX_CHANGES_KEPT {
@@ -131,7 +142,9 @@ impl InvalidationLog {
         let _alone = peer.invalidating.lock().await;
         while peer.invalidations_sent.load(SeqCst) < count {
             let name = peer.name();
-            let (invalidation, sent) = self.next_for(&name, peer.invalidations_sent.load(SeqCst));
+            let (mut invalidation, sent) = self.next_for(&name, peer.invalidations_sent.load(SeqCst));
+            // It would get the keys in the clear, and has no use for them.
+            invalidation.listings.take_if(|_| peer.health().release == Release::Old);
             if peer.call_any_release::<serde::de::IgnoredAny>(route::INVALIDATE, &invalidation, TIMEOUT).await.is_err()
             {
                 return false;
@@ -152,10 +165,14 @@ impl InvalidationLog {
         let oldest = self.count.load(SeqCst) - log.latest.len() as u64;
         let (mut invalidation, mut number) =
             (Invalidation { everything: sent < oldest, ..Invalidation::default() }, sent.max(oldest));
+        invalidation.listings = Some(self.listings.news());
         let applied = log.applied.get(name).copied().unwrap_or(0);
         for change in log.latest.range((number - oldest) as usize..).take(MAX_CHANGES_PER_MESSAGE) {
             invalidation.add(change, number >= applied);
             number += 1;
+            if invalidation.listings.as_ref().is_some_and(News::is_full) {
+                break;
+            }
         }
         (invalidation, number)
     }

@@ -13,6 +13,7 @@ use tokio::sync::{Semaphore, mpsc};
 
 use crate::cache::{Cache, ObjectId, Search};
 use crate::cluster::{Cluster, Peer};
+use crate::listing::Listings;
 use crate::metadata::change::Change;
 use crate::metadata::invalidation::{Invalidation, InvalidationLog};
 use crate::metadata::validations::Validations;
@@ -30,15 +31,17 @@ pub enum Audience {
 
 pub struct Metadata {
     pub validations: Validations,
+    pub listings: Arc<Listings>,
     cache: Arc<Cache>,
     audience: Audience,
     background_evictions: Arc<Semaphore>,
 }
 
 impl Metadata {
-    pub fn new(memory_bytes: u64, cache: &Arc<Cache>, audience: Audience) -> Arc<Self> {
+    pub fn new(memory_bytes: u64, cache: &Arc<Cache>, listings: Arc<Listings>, audience: Audience) -> Arc<Self> {
         Arc::new(Self {
             validations: Validations::new(memory_bytes),
+            listings,
             cache: cache.clone(),
             audience,
             background_evictions: Arc::new(Semaphore::new(MAX_BACKGROUND_EVICTIONS)),
@@ -50,15 +53,23 @@ impl Metadata {
         self.apply(changes);
         match &self.audience {
             Audience::Nobody => {}
-            Audience::Peers(_, log) => changes.iter().for_each(|change| log.add(change)),
+            Audience::Peers(_, log) => {
+                let is_heeded = |it: &&Change| !matches!(it, Change::Listing(event) if !self.listings.heeds(event));
+                changes.iter().filter(is_heeded).for_each(|change| log.add(change))
+            }
             Audience::Successor(sender) => changes.iter().for_each(|change| drop(sender.try_send(change.clone()))),
         }
     }
 
     /// For the writes through a peer.
     pub fn invalidate(&self, invalidation: &Invalidation) {
-        self.apply(&invalidation.changes());
+        let changes = invalidation.changes();
+        self.apply(&changes);
+        if changes.iter().any(|change| matches!(change, Change::Object(_) | Change::Attributes(_))) {
+            self.listings.check_names_given(invalidation.listings.as_ref());
+        }
         if invalidation.everything {
+            self.listings.forget(None);
             self.validations.forget_all();
         }
     }
@@ -90,9 +101,14 @@ impl Metadata {
         for change in changes {
             match change {
                 Change::Attributes(object) | Change::Object(object) => self.validations.forget(*object),
-                Change::Bucket(bucket) => self.validations.forget_bucket(bucket),
+                Change::Bucket(bucket) => {
+                    self.validations.forget_bucket(bucket);
+                    self.listings.forget(Some(bucket));
+                }
+                Change::Listing(event) => self.listings.apply(event),
                 Change::Prefix(prefix) => {
                     self.validations.forget_bucket(&prefix.bucket);
+                    self.listings.forget(Some(&prefix.bucket));
                     self.evict_in_background(Prefix::clone(prefix));
                 }
             }

@@ -34,7 +34,9 @@ impl Interim {
     fn must_wait(&self, method: &Method, target: &Target) -> bool {
         // Other processes' validations must be ended by a write under `max_age`, and the interim node has no peers.
         let is_write = !matches!(*method, Method::GET | Method::HEAD);
-        let matters = |rule: &Rule| rule.stage.is_some() || (is_write && !rule.max_age.0.is_zero());
+        let matters = |rule: &Rule| {
+            rule.stage.is_some() || (is_write && !(rule.max_age.0.is_zero() && rule.list_max_age.0.is_zero()))
+        };
         let is_in_bucket = |rule: &&Rule| rule.bucket_prefix().is_some_and(|prefix| prefix.bucket == target.bucket);
         !target.bucket.is_empty()
             && (target.query.has(control::PARAMETER)

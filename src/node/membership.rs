@@ -73,7 +73,10 @@ impl Membership {
     pub async fn leave(&self) {
         let Sources { metadata, cache, .. } = &*self.proxy.sources;
         let _ = timeout(LEAVE_TIMEOUT, access_relay::relay(&self.proxy.sources)).await;
-        let _ = timeout(LEAVE_TIMEOUT, async { tokio::join!(metadata.flush(), cache.save_pins()) }).await;
+        let _ = timeout(LEAVE_TIMEOUT, async {
+            tokio::join!(metadata.flush(), metadata.listings.save(), cache.save_pins())
+        })
+        .await;
         if let Some(listener) = &self.listener {
             let _ = timeout(LEAVE_TIMEOUT, listener.close()).await;
         }
@@ -97,5 +100,12 @@ async fn run_in_background(sources: Arc<Sources>) {
             rebalance::keep_balanced(cluster, cache).await;
         }
     };
-    tokio::join!(cluster.run(), metadata.keep_invalidating(), balancing, saving, access_relay::keep_relaying(&sources));
+    tokio::join!(
+        cluster.run(),
+        metadata.keep_invalidating(),
+        metadata.listings.run(),
+        balancing,
+        saving,
+        access_relay::keep_relaying(&sources)
+    );
 }

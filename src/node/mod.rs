@@ -27,6 +27,7 @@ use crate::cluster::{Cluster, Settings};
 use crate::config::Config;
 use crate::disk::{Engine, folder};
 use crate::fetch::Sources;
+use crate::listing::Listings;
 use crate::live::live;
 use crate::metadata::invalidation::InvalidationLog;
 use crate::metadata::{Audience, Metadata};
@@ -38,6 +39,7 @@ use crate::node::ports::Ports;
 use crate::node::successor::has_successor;
 use crate::origin::Origins;
 use crate::read::Reader;
+use crate::read::prefix_prefetch::PrefixPrefetcher;
 use crate::staging::Staging;
 use crate::staging::migrate::precache::Precacher;
 use crate::telemetry::metrics;
@@ -101,12 +103,14 @@ impl Node {
             (config.cache.memory.0 - for_metadata, (max_files / 4).min(MAX_OPEN_BLOCK_FILES));
         let cache = Cache::open(&config.cache, &config.state_dir, &engine, for_blocks, block_files)?;
         let cluster = Cluster::new(cluster_settings, cache.working_capacity());
+        let rules = live(config.rules.clone());
+        let listings = Listings::open(&config.state_dir, config.cache.memory.0 / 4, &cache, &cluster, &rules);
         let audience = match &interim {
             Some(interim) => Audience::Successor(interim.changes.clone()),
-            None if cluster_table.is_some() => Audience::Peers(cluster.clone(), InvalidationLog::default()),
+            None if cluster_table.is_some() => Audience::Peers(cluster.clone(), InvalidationLog::new(&listings)),
             None => Audience::Nobody,
         };
-        let (metadata, rules) = (Metadata::new(for_metadata, &cache, audience), live(config.rules.clone()));
+        let metadata = Metadata::new(for_metadata, &cache, listings, audience);
         let precacher = Precacher { cache: cache.clone(), metadata: metadata.clone(), cluster: cluster.clone() };
         let staging = Staging::start(&config, &origins, &rules, precacher, &engine).await?;
         let node_watcher = own_node.map(|node| node.watch(staging.clone()));
@@ -118,6 +122,7 @@ impl Node {
         let sources = Arc::new(Sources { cache, metadata, cluster, rules, access, sequential_reads, popularity });
         let proxy = Arc::new(Proxy {
             reader: Reader { sources: sources.clone(), staging: staging.clone() },
+            prefetcher: PrefixPrefetcher::new(&sources, &staging),
             writer: Writer { origins: origins.clone(), keyring: keyring.clone(), staging: staging.clone() },
             keyring: keyring.clone(),
             origins,

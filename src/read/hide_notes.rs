@@ -1,10 +1,7 @@
 //! Keeps nearside's own folder out of listings. A page that loses entries by that is filled up from the next ones.
 
-use std::ops::Range;
-
 use bytes::Bytes;
 use http::header;
-use quick_xml::events::Event;
 
 use crate::access::Access;
 use crate::access::store::FOLDER;
@@ -13,7 +10,7 @@ use crate::origin::{OriginRequest, Payload, S3Client};
 use crate::s3::{Prefix, S3Error, encode_path, listing, xml};
 
 /// Sorts after every note, so that one request skips them all.
-const PAST_THE_NOTES: &str = ".nearside/~";
+pub const PAST_THE_NOTES: &str = ".nearside/~";
 /// To fill one page. Past it the page goes out short, as S3's own may.
 const MAX_REFILLS: usize = 8;
 /// The elements that say where a listing goes on, each with the parameter that takes its value.
@@ -143,7 +140,7 @@ impl Page {
     fn parse(document: Bytes) -> Option<Self> {
         let mut page = Self { is_url_encoded: listing::is_url_encoded(&document), ..Self::default() };
         let mut copied = 0;
-        for (name, at) in children(&document)? {
+        for (name, at) in xml::children(&document)? {
             page.head.extend_from_slice(document.get(copied..at.start)?);
             copied = at.end;
             let xml = document.slice(at);
@@ -195,26 +192,5 @@ impl Page {
         }
         document.extend(&self.closing_tag);
         document.into()
-    }
-}
-
-/// The name and the place of each child of the root.
-fn children(document: &[u8]) -> Option<Vec<(String, Range<usize>)>> {
-    // The reader leaves a byte order mark out of its positions.
-    let skipped = memchr::memchr(b'<', document)?;
-    let mut reader = quick_xml::Reader::from_reader(&document[skipped..]);
-    while !matches!(reader.read_event().ok().filter(|event| *event != Event::Eof)?, Event::Start(_)) {}
-    let mut found = Vec::new();
-    loop {
-        let start = skipped + reader.buffer_position() as usize;
-        let tag = match reader.read_event().ok()? {
-            Event::Start(tag) => reader.read_to_end(tag.name()).ok().and(Some(tag))?,
-            Event::Empty(tag) => tag,
-            Event::End(_) => return Some(found),
-            Event::Eof => return None,
-            _ => continue,
-        };
-        let name = String::from_utf8_lossy(tag.local_name().as_ref()).into_owned();
-        found.push((name, start..skipped + reader.buffer_position() as usize));
     }
 }

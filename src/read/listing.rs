@@ -1,29 +1,106 @@
-//! GETs on a bucket. In a listing, each pointer is shown as the object that it stands for.
+//! GETs on a bucket. A listing comes from the cache where a rule allows it, and all else from the origin.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-use http::{Method, Response, StatusCode, header};
-use memchr::memmem;
+use bytes::Bytes;
+use http::{HeaderValue, Method, Response, StatusCode, header};
 
-use crate::access::Access;
+use crate::access::FOLDER;
 use crate::auth::S3Request;
+use crate::fetch::Sources;
+use crate::fetch::options::understands_headers;
+use crate::listing::request::position_in;
+use crate::listing::{ListRequest, Listing};
 use crate::net::Body;
-use crate::origin::{Origin, OriginRequest, Payload, S3Client};
-use crate::read::hide_notes;
-use crate::s3::{HeadersExt, Operation, S3Error, STANDARD, Target, collect, headers, listing, same_etag, xml};
-use crate::staging::{KeyState, POINTER_BYTES, Staging};
-
-/// A thousand entries with keys of 1,024 bytes, all escaped, take a fifth of it.
-const MAX_LISTING_BYTES: usize = 32 << 20;
-const HEADS_AT_ONCE: usize = 32;
+use crate::origin::{Origin, S3Client};
+use crate::read::cached_listing;
+use crate::read::hide_notes::hide_notes;
+use crate::read::pages::{Failure, MAX_LISTING_BYTES, Pages, Source, note_refusal};
+use crate::read::show_pointers::{list_again, show_pointers};
+use crate::s3::{Operation, Query, S3Error, collect, headers, listing, xml};
+use crate::staging::Staging;
+use crate::telemetry::metrics;
 
 pub async fn serve(
-    access: &Access,
+    sources: &Sources,
     staging: &Staging,
     origin: &Arc<Origin>,
     call: &S3Request,
+) -> Result<Response<Body>, S3Error> {
+    if call.operation != Operation::ListObjects || call.target.query.has("versions") {
+        return forward(sources, staging, origin, call).await;
+    }
+    let listing = Listing::of(&call.target, origin.endpoint.to_string());
+    // The nodes write their notes without telling each other.
+    let terms = sources.metadata.listings.terms(&listing);
+    let Some(terms) = terms.filter(|_| !listing.prefix.starts_with(FOLDER.trim_end_matches('/'))) else {
+        return forward_from_token(sources, staging, origin, call).await;
+    };
+    let wants_origin =
+        ["no-cache", "no-store"].iter().any(|it| headers::lists(&call.headers, header::CACHE_CONTROL, it));
+    let cached = match ListRequest::parse(&listing, &call.target.query) {
+        Some(request) if !wants_origin && understands_headers(call) => {
+            let ListRequest { wants_owners, max_keys, .. } = request;
+            let pages = Pages { sources, staging, origin, call, listing: &listing, terms, wants_owners, max_keys };
+            cached_listing::reply(&pages, &request).await
+        }
+        _ => Err(Failure::Unclear),
+    };
+    let (mut response, source) = match cached {
+        Ok(cached) => cached,
+        Err(Failure::Unreachable(reply)) => (reply?.map(Body::from), Source::Miss),
+        Err(Failure::Unclear) => (forward_from_token(sources, staging, origin, call).await?, Source::Bypass),
+    };
+    if matches!(response.status().as_u16(), 401 | 403 | 404) {
+        note_refusal(sources, call, &listing).await;
+    }
+    metrics::LISTINGS.with_label_values(&[source.into()]).inc();
+    response.headers_mut().insert(headers::CACHE_SOURCE, HeaderValue::from_static(source.into()));
+    Ok(response)
+}
+
+/// A token of nearside's own becomes `start-after`, also where no rule caches the listing any more.
+async fn forward_from_token(
+    sources: &Sources,
+    staging: &Staging,
+    origin: &Arc<Origin>,
+    call: &S3Request,
+) -> Result<Response<Body>, S3Error> {
+    let query = &call.target.query;
+    let Some(after) = query.get("continuation-token").and_then(position_in).filter(|_| query.has("list-type")) else {
+        return forward(sources, staging, origin, call).await;
+    };
+    let mut translated = call.clone();
+    translated.target.query.retain(|name| !matches!(name, "continuation-token" | "start-after"));
+    translated.target.query.push("start-after", after);
+    forward_with(sources, staging, origin, &translated, |document| with_cursor_of(query, document)).await
+}
+
+/// The reply to a translated request, repeating the client's own token and `start-after`.
+fn with_cursor_of(query: &Query, document: Bytes) -> Bytes {
+    let mut cursor = xml::element("ContinuationToken", query.get("continuation-token").unwrap_or_default());
+    if let Some(start) = query.get("start-after").filter(|start| !start.is_empty()) {
+        cursor += &xml::element("StartAfter", &listing::encoded(start, listing::is_url_encoded(&document)));
+    }
+    let place = xml::elements(&document, "StartAfter").next();
+    xml::spliced(&document, place.map(|place| (place, cursor.into_bytes())))
+}
+
+async fn forward(
+    sources: &Sources,
+    staging: &Staging,
+    origin: &Arc<Origin>,
+    call: &S3Request,
+) -> Result<Response<Body>, S3Error> {
+    forward_with(sources, staging, origin, call, |document| document).await
+}
+
+async fn forward_with(
+    sources: &Sources,
+    staging: &Staging,
+    origin: &Arc<Origin>,
+    call: &S3Request,
+    edit: impl FnOnce(Bytes) -> Bytes,
 ) -> Result<Response<Body>, S3Error> {
     let may_list = call.method == Method::GET && !call.target.bucket.is_empty();
     // A compressed listing could not be searched.
@@ -35,75 +112,9 @@ pub async fn serve(
     let (mut head, body) = reply.into_parts();
     let document = collect(body, MAX_LISTING_BYTES).await.map_err(|error| S3Error::unavailable(error.message))?;
     let client = S3Client::new(origin, call.signer());
-    let mut document = hide_notes::hide_notes(access, &client, call, document).await?;
-    let odd_size = format!("<Size>{POINTER_BYTES}</Size>");
-    if memmem::find(&document, odd_size.as_bytes()).is_some() {
-        let is_url_encoded = listing::is_url_encoded(&document);
-        let entries = xml::elements(&document, "Contents").chain(xml::elements(&document, "Version"));
-        let suspects: Vec<_> =
-            entries.filter(|entry| memmem::find(&document[entry.clone()], odd_size.as_bytes()).is_some()).collect();
-        let lookups = stream::iter(suspects)
-            .map(|entry| present(staging, origin, call, document.slice(entry.clone()), entry, is_url_encoded));
-        let changes: Vec<_> = lookups.buffered(HEADS_AT_ONCE).try_collect().await?;
-        let mut changes: Vec<_> = changes.into_iter().flatten().collect();
-        // A store may list a key by a name that does not find it, so only a second listing shows that it is gone.
-        if changes.iter().any(|(_, replacement)| replacement.is_empty()) {
-            let again = list_again(&client, &request).await?;
-            let again = hide_notes::hide_notes(access, &client, call, again).await?;
-            changes.retain(|(entry, replacement)| {
-                !replacement.is_empty() || memmem::find(&again, &document[entry.clone()]).is_none()
-            });
-        }
-        let (mut changed, mut copied) = (Vec::with_capacity(document.len()), 0);
-        for (entry, replacement) in changes {
-            changed.extend_from_slice(document.get(copied..entry.start).unwrap_or_default());
-            changed.extend_from_slice(&replacement);
-            copied = entry.end;
-        }
-        changed.extend_from_slice(&document[copied..]);
-        document = changed.into();
-    }
+    let document = hide_notes(&sources.access, &client, call, document).await?;
+    let again = async { hide_notes(&sources.access, &client, call, list_again(&client, &request).await?).await };
+    let document = edit(show_pointers(staging, origin, call, document, again).await?.0);
     head.headers.insert(header::CONTENT_LENGTH, document.len().into());
     Ok(Response::from_parts(head, document.into()))
-}
-
-async fn list_again(client: &S3Client, request: &OriginRequest) -> Result<bytes::Bytes, S3Error> {
-    let reply = client.call(request, Payload::EMPTY).await;
-    Ok(reply.map_err(|error| S3Error::unavailable(format!("The listing cannot be repeated: {error}.")))?.into_body())
-}
-
-/// The entry as it should be, if that differs.
-async fn present(
-    staging: &Staging,
-    origin: &Arc<Origin>,
-    call: &S3Request,
-    entry: bytes::Bytes,
-    place: Range<usize>,
-    is_url_encoded: bool,
-) -> Result<Option<(Range<usize>, Vec<u8>)>, S3Error> {
-    let is_current = xml::text(&entry, "IsLatest").is_none_or(|is_latest| is_latest == "true");
-    let Some(key) = listing::key_in(&entry, is_url_encoded).filter(|_| is_current) else { return Ok(None) };
-    let request = call.head_of(&Target::object(&call.target.bucket, &key));
-    let is_as_listed = |etag: &str| xml::text(&entry, "ETag").is_some_and(|listed| same_etag(&listed, etag));
-    let (size, etag, class) = match staging.key_state(&S3Client::new(origin, call.signer()), &request).await?.0 {
-        KeyState::Pointer(pointer, _) => (pointer.size, pointer.etag, pointer.storage_class),
-        // It has moved or been replaced since the listing was made.
-        KeyState::Object(head) if !head.text(header::ETAG).is_none_or(is_as_listed) => (
-            head.number(header::CONTENT_LENGTH).unwrap_or_default(),
-            head.text(header::ETAG).unwrap_or_default().to_owned(),
-            head.text(headers::STORAGE_CLASS).map(str::to_owned),
-        ),
-        KeyState::Missing if request.target.is_plain() => return Ok(Some((place, Vec::new()))),
-        _ => return Ok(None),
-    };
-    let mut entry = entry.to_vec();
-    let fields =
-        [("Size", size.to_string()), ("ETag", etag), ("StorageClass", class.unwrap_or_else(|| STANDARD.to_owned()))];
-    for (name, text) in fields {
-        let field = xml::elements(&entry, name).next();
-        if let Some(field) = field {
-            entry.splice(field, xml::element(name, &text).into_bytes());
-        }
-    }
-    Ok(Some((place, entry)))
 }

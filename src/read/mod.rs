@@ -1,9 +1,16 @@
 //! The flow of a GET or HEAD: validate with the origin, then serve blocks; or leave it to the origin.
 
+pub mod cached_listing;
 pub mod hide_notes;
+pub mod listed;
 pub mod listing;
+pub mod pages;
+pub mod prefix_prefetch;
 pub mod reply;
+pub mod show_pointers;
 pub mod staged;
+pub mod vacancies;
+pub mod waiting;
 
 use std::sync::{Arc, LazyLock};
 
@@ -45,7 +52,7 @@ enum Outcome {
 impl Reader {
     pub async fn serve(&self, origin: &Arc<Origin>, call: &S3Request) -> Result<Response<Body>, S3Error> {
         if call.target.key.is_empty() {
-            return Box::pin(listing::serve(&self.sources.access, &self.staging, origin, call)).await;
+            return Box::pin(listing::serve(&self.sources, &self.staging, origin, call)).await;
         }
         let options = ReadOptions::of(call);
         // Tags, ACL and attributes are the object's only once it has moved.

@@ -30,7 +30,12 @@ pub fn name_in(document: &[u8], element: &str, is_url_encoded: bool) -> Option<S
     decoded(xml::text(document, element)?, is_url_encoded)
 }
 
-fn decoded(key: String, is_url_encoded: bool) -> Option<String> {
+/// As Amazon S3 writes a name, with a plus for a space.
+pub fn encoded(name: &str, is_url_encoded: bool) -> String {
+    if is_url_encoded { target::encode_path(name).replace("%20", "+") } else { name.to_owned() }
+}
+
+pub fn decoded(key: String, is_url_encoded: bool) -> Option<String> {
     if is_url_encoded { Some(target::decode(&key.replace('+', " ")).ok()?.into_owned()) } else { Some(key) }
 }
 

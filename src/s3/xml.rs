@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
 use quick_xml::events::Event;
 
 use crate::s3::date;
@@ -21,9 +22,13 @@ pub fn document(root: &str, content: &str) -> String {
     format!("{DECLARATION}<{root} xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\">{content}</{root}>")
 }
 
-/// A bare carriage return would be read back as a line feed.
 pub fn element(name: &str, text: &str) -> String {
-    format!("<{name}>{}</{name}>", quick_xml::escape::escape(text).replace('\r', "&#13;"))
+    format!("<{name}>{}</{name}>", escaped(text))
+}
+
+/// A bare carriage return would be read back as a line feed.
+pub fn escaped(text: &str) -> String {
+    quick_xml::escape::escape(text).replace('\r', "&#13;")
 }
 
 /// Refuses a client's document that would cost far more to read than its size, or has over `max_entries` elements
@@ -91,6 +96,39 @@ pub fn elements<'a>(document: &'a [u8], name: &'a str) -> impl Iterator<Item = R
             }
         }
     })
+}
+
+/// The name and the place of each child of the root.
+pub fn children(document: &[u8]) -> Option<Vec<(String, Range<usize>)>> {
+    // The reader leaves a byte order mark out of its positions.
+    let skipped = memchr::memchr(b'<', document)?;
+    let mut reader = quick_xml::Reader::from_reader(&document[skipped..]);
+    while !matches!(reader.read_event().ok().filter(|event| *event != Event::Eof)?, Event::Start(_)) {}
+    let mut found = Vec::new();
+    loop {
+        let start = skipped + reader.buffer_position() as usize;
+        let tag = match reader.read_event().ok()? {
+            Event::Start(tag) => reader.read_to_end(tag.name()).ok().and(Some(tag))?,
+            Event::Empty(tag) => tag,
+            Event::End(_) => return Some(found),
+            Event::Eof => return None,
+            _ => continue,
+        };
+        let name = String::from_utf8_lossy(tag.local_name().as_ref()).into_owned();
+        found.push((name, start..skipped + reader.buffer_position() as usize));
+    }
+}
+
+/// The document with other text at these places, which come in order.
+pub fn spliced(document: &[u8], changes: impl IntoIterator<Item = (Range<usize>, Vec<u8>)>) -> Bytes {
+    let (mut changed, mut copied) = (Vec::with_capacity(document.len()), 0);
+    for (place, replacement) in changes {
+        changed.extend_from_slice(document.get(copied..place.start).unwrap_or_default());
+        changed.extend_from_slice(&replacement);
+        copied = place.end;
+    }
+    changed.extend_from_slice(&document[copied..]);
+    changed.into()
 }
 
 /// The exact text of each element called `name`, at any depth; `None` if the document is not well formed.

@@ -47,6 +47,7 @@ pub async fn evict_here(sources: &Arc<Sources>, Evict { prefix, objects, search 
     let prefix: Prefix = prefix.parse().map_err(|cause: String| S3Error::bad_request("InvalidRequest", cause))?;
     // Validations are kept under hashes of names, so those of unlisted objects end only with their bucket's.
     sources.metadata.validations.forget_bucket(&prefix.bucket);
+    sources.metadata.listings.forget(Some(&prefix.bucket));
     let evicted = sources.cache.evict(prefix, objects.iter().copied().collect(), *search).await;
     evicted.map_err(|error| S3Error::internal(error.to_string()))
 }

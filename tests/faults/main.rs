@@ -11,6 +11,7 @@ mod clients;
 mod disk;
 mod history;
 mod leaks;
+mod listings;
 mod mutants;
 mod nemesis;
 mod network;
@@ -36,8 +37,15 @@ const MIN_ROUNDS: u64 = 4;
 /// In the other rounds nothing excuses a loss.
 const ROUNDS_PER_DESTRUCTION: u64 = 2;
 /// A run that has none of one of these has not tested what it claims.
-const MUST_HAPPEN: [&str; 6] =
-    ["changes acknowledged", "reads: hit", "reads: miss", "reads: peer", "reads: staged", "trespassers refused"];
+const MUST_HAPPEN: [&str; 7] = [
+    "listings checked",
+    "changes acknowledged",
+    "reads: hit",
+    "reads: miss",
+    "reads: peer",
+    "reads: staged",
+    "trespassers refused",
+];
 
 fn main() -> Result<()> {
     if std::env::var_os(IS_CONFINED).is_none() {

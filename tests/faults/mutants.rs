@@ -25,7 +25,7 @@ struct Mutant {
     findings: &'static [&'static str],
 }
 
-const MUTANTS: [Mutant; 5] = [
+const MUTANTS: [Mutant; 7] = [
     Mutant { name: "no_data_sync", of_nodes: &[Kind::PowerCut], of_stores: &[None], findings: &["a lost write"] },
     Mutant { name: "no_folder_sync", of_nodes: &[Kind::PowerCut], of_stores: &[None], findings: &["a lost write"] },
     Mutant {
@@ -39,6 +39,18 @@ const MUTANTS: [Mutant; 5] = [
         of_nodes: &[Kind::DiskFull],
         of_stores: &[None],
         findings: &["a wrongly allowed read"],
+    },
+    Mutant {
+        name: "no_listing_invalidation",
+        of_nodes: &[Kind::DiskFull],
+        of_stores: &[None],
+        findings: &["a wrong listing"],
+    },
+    Mutant {
+        name: "no_listing_permit",
+        of_nodes: &[Kind::DiskFull],
+        of_stores: &[None],
+        findings: &["a wrongly allowed listing"],
     },
     Mutant { name: "no_checksum", of_nodes: &[Kind::CacheRot], of_stores: &[None], findings: &["a wrong byte"] },
 ];

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::clients::Caller;
 use crate::history::{History, Tally};
+use crate::listings::Listers;
 use crate::nemesis::{Nemesis, SURVIVOR};
 use crate::support::*;
 use crate::world::{NODES, World, users_at};
@@ -49,6 +50,7 @@ impl Round {
                 callers.spawn(work(round.caller(node, client.clone(), rng.fork()), role, end.clone()));
             }
         }
+        let listers = Listers::start(world, number, &round.history, rng, &end);
         for is_destructive in strikes {
             sleep(Duration::from_millis(rng.u64(300..900))).await;
             round.memory.push(world.machines[SURVIVOR].node.process.memory("VmRSS")?);
@@ -59,6 +61,7 @@ impl Round {
         callers.join_all().await;
         world.machines.iter_mut().try_for_each(|machine| machine.check_alive())?;
         round.check()?;
+        listers.audit(world).await?;
         round.audit(world).await?;
         Ok(round)
     }

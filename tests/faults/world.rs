@@ -17,6 +17,7 @@ pub const THROUGH: &str = "data/through/";
 pub const ON_DISK: &str = "data/disk/";
 pub const IN_BUCKET: &str = "data/bucket/";
 
+const LISTED: &str = "[[rule]]\nprefix = \"data/listed/\"\nlist_max_age = \"forever\"\n";
 /// The cap keeps writes pending for long enough to meet a fault.
 const RULES: &str = r#"
 [[rule]]
@@ -100,7 +101,7 @@ impl World {
             setup.io = if index == NODES - 1 { "threads" } else { "auto" };
             setup.identities +=
                 &format!("[[identity]]\naccess_key = {client:?}\nsecret_key = {:?}\n", keys(&client).secret_key);
-            setup.tables = RULES.into();
+            setup.tables = [LISTED, RULES].concat();
             setup.env = pool::credentials(&name).into();
             setup.hedges = true;
             setup.env.extend(mutant.map(|mutant| ("NEARSIDE_TEST_SWITCH", format!("mutant_{mutant}"))));

@@ -41,8 +41,10 @@ async fn list(client: &Client, bucket: &str, query: &[(&str, &str)]) -> Result<V
 
 #[tokio::test]
 async fn every_listing_is_that_of_a_bucket_without_notes() -> Result<()> {
-    for keys in [&KEYS[..], &KEYS[4..]] {
-        let rig = rig_with(|_| {}).await?;
+    let cached = "list_max_age = \"10m\"\n";
+    for (keys, more) in [(&KEYS[..], ""), (&KEYS[4..], ""), (&KEYS[..], cached), (&KEYS[4..], cached)] {
+        let rig = rig_with(|setup| setup.tables += more).await?;
+        rig.node.set("listing_page", 5).await?;
         rig.store.create_bucket("twin");
         for key in keys {
             rig.put(&format!("data/{key}"), 1);

@@ -27,6 +27,7 @@ metrics! {
     WRITES: StripedCounter = "nearside_writes_total", "PUTs of objects and parts that succeeded.", ["rule"];
     WRITE_BYTES: StripedCounter = "nearside_write_bytes_total", "Bytes of the PUTs that succeeded.", ["rule"];
     BYPASSES: StripedCounter = "nearside_bypass_total", "Object reads left to the origin, by reason.", ["reason"];
+    LISTINGS: StripedCounter = "nearside_listings_total", "Pages of listings answered under list_max_age, by source.", ["source"];
     SENDFILE_BYTES: StripedCounter = "nearside_sendfile_bytes_total", "Bytes sent straight from the page cache.";
 
     ORIGIN_REQUESTS: StripedCounter = "nearside_origin_requests_total", "Requests sent to origins.", ["method", "status"];
@@ -53,6 +54,8 @@ metrics! {
     CACHE_SCANNING: AtomicGauge = "nearside_cache_scanning", "Cache folders that are still being scanned.";
     DAMAGED_BLOCKS: StripedCounter = "nearside_cache_damaged_blocks_total", "Blocks dropped because they failed a check.";
     FILLS: AtomicGauge = "nearside_fills_in_flight", "Blocks that are being fetched into the cache.";
+    PREFETCHES: AtomicGauge = "nearside_prefetches_running", "Listed prefixes that are being loaded.";
+    PREFETCHED_BYTES: StripedCounter = "nearside_prefetched_bytes_total", "Bytes loaded from listed prefixes.";
     CACHE_PINNED_BYTES: AtomicGauge = "nearside_cache_pinned_bytes", "Disk space that pinned blocks hold.";
     CACHE_SPARE_BYTES: AtomicGauge = "nearside_cache_spare_bytes", "Disk space that copies of peers' blocks hold until it is needed.";
     IO_ENGINE: AtomicGauge = "nearside_io_engine", "1 for the disk engine in use.", ["engine"];

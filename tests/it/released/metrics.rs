@@ -16,13 +16,14 @@ fn assert_every_value(scrape: &Scrape, name: &str, label: &str) {
 #[tokio::test]
 async fn every_metric_has_its_type() -> Result<()> {
     let rules = "[[rule]]\nprefix = \"data/staged/\"\nstage = \"disk\"\n\
-                 [[rule]]\nprefix = \"data/tiered/\"\narchive_after = \"60d\"\n";
+                 [[rule]]\nprefix = \"data/tiered/\"\narchive_after = \"60d\"\nlist_max_age = \"1m\"\n";
     let pool = Pool::set_up(2, |_, setup| setup.tables += rules).await?;
     let (node, via) = (&pool.nodes[0], pool.via(0));
     via.get(&pool.put_owned_by(1, MIB).await?.0).await?.is(200);
     via.get("data/k").header("cache-control", "no-store").await?.is(404);
     via.put("data/staged/small", "").await?.is(200);
     via.post("data/k", "").query("uploads", "").await?.is(200);
+    via.get("data").query("prefix", "tiered/").await?.is(200);
     via.head("data/k").await?.is(404);
     via.delete("data/k").await?.is(204);
     via.request(http::Method::OPTIONS, "data/k").await?;

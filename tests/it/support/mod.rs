@@ -2,6 +2,7 @@
 
 pub mod client;
 mod expect;
+pub mod listing;
 pub mod metrics;
 mod node;
 pub mod pool;
