@@ -42,6 +42,8 @@ async fn another_user_changes_and_learns_only_what_its_keys_may_list() -> Result
     pool.store.set_user(User::new(&keys("bob")).allow(&[Action::List], "data/public/"));
     pool.put_many("data/private/", 7, KIB);
     pool.run(0, "admin", &["warm", "s3://data/private/", "--pin"]).await?.unwrap();
+    // It waits for the origin, so `status` counts it under its folder.
+    pool.via(0).get("data/private/0").await?.source("hit");
     let pinned = node.metric(PINNED, &[]).await?;
     for user in [None, Some("bob"), Some("carol")] {
         for command in ["evict", "flush"] {
