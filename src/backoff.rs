@@ -10,6 +10,8 @@ pub const ORIGIN: Policy = doubling(66, 2000).with_factor(3.0);
 pub const PART: Policy = doubling(266, 532).with_max_times(2);
 /// A whole move, for as long as it takes.
 pub const MOVE: Policy = doubling(250, 60_000);
+/// The HEADs for a pointer whose mover cannot say when it will be gone.
+pub const POINTER: Policy = doubling(100, 2000);
 /// A rule's probe that could not be carried out: three tries before writes go through, and more after.
 pub const PROBE_AT_ONCE: Policy = doubling(100, 200).with_max_times(2);
 pub const PROBE: Policy = doubling(1200, 72_000);

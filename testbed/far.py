@@ -10,7 +10,9 @@ from testbed.tools import run
 
 
 def staging_settings(far: Store, far_url: str, bucket: str, near: Store, stage: str, **rule: object) -> dict[str, Any]:
-    """The keywords for a `Node` in front of `far`. `stage` is `disk`, or the name of a bucket at `near`."""
+    """The keywords for a `Node` in front of `far`. `stage` is `disk`, with one copy, or a bucket at `near`."""
+    if stage == "disk":
+        rule.setdefault("stage_copies", 1)
     return {
         "profiles": {"near": near.root},
         "origin": [origin(near, buckets=[stage], profile="near"), origin(far, far_url)],

@@ -49,7 +49,7 @@ def oversized_and_malformed(bench: Bench) -> Iterator[Row]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     store = bench.start(SeaweedFS(bench.new_folder()))  # MinIO is unfit for staged writes.
     bucket = store.new_bucket()
-    rules = [{"prefix": f"{bucket}/staged/", "stage": "disk", "guard": "none"}]
+    rules = [{"prefix": f"{bucket}/staged/", "stage": "disk", "stage_copies": 1, "guard": "none"}]
     node = bench.start(_CappedNode(bench.new_folder(), store, binary=bench.options.binary, rule=rules))
     await_staging(node)
     cases, body = list(_cases(node, bucket)), data.body(MIB, seed=0)

@@ -11,7 +11,7 @@ use nearside::internals::cache::pins;
 use nearside::internals::disk::trailer::{Trailer, checksum, stored_size};
 use nearside::internals::listing::saved::Saved;
 use nearside::internals::s3::fingerprint;
-use nearside::internals::staging::store::records::{self, MoveRecord, Part, Record, UploadRecord};
+use nearside::internals::staging::store::records::{self, Lease, MoveRecord, Part, Record, UploadRecord};
 use nearside_fuzz::input;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -74,6 +74,7 @@ fn pinned_places(bytes: &[u8]) {
 fn journal(bytes: &[u8]) {
     note::<UploadRecord>(bytes);
     note::<MoveRecord>(bytes);
+    note::<Lease>(bytes);
     for part in note::<Record>(bytes).into_iter().flat_map(|record| record.parts).chain(note::<Part>(bytes)) {
         // A read works out the size of the part's file from this, and makes room for its checksums.
         assert!(stored_size(part.size, 0) - part.size < 1 << 20);

@@ -15,6 +15,7 @@ use crate::cluster::node_info::INFO_STAMP;
 use crate::cluster::rpc::{Received, json, route};
 use crate::cluster::{Binding, Mode, PeerSettings, Release};
 use crate::fetch::Sources;
+use crate::metadata::invalidation::Invalidation;
 use crate::net::checksummed::Checksummed;
 use crate::net::transport::Transport;
 use crate::net::{Body, Connection, Handler, error_response, receive};
@@ -107,10 +108,14 @@ impl PeerPort {
             route::READ => sources.read_for_peer(origins, call.message()?).await,
             route::LOAD => json(&sources.load_for_peer(origins, call.message()?).await?),
             route::COPY => json(&copy_for_peer(sources, origins, call.message()?).await?),
-            route::INVALIDATE => json(&metadata.invalidate(&call.message()?)),
             route::FIND_PAGE => json(&metadata.listings.answer_peer(call.message()?).await),
             route::HAND_IN_PAGE => json(&metadata.listings.take_from_peer(call.message()?)),
             route::VACANCIES => json(&self.proxy.prefetcher.answer_peer(call.message()?).await),
+            route::INVALIDATE => {
+                let invalidation: Invalidation = call.message()?;
+                staging.note_changes(|| invalidation.changes());
+                json(&metadata.invalidate(&invalidation))
+            }
             route::FREE_SPACE => json(&cache.space_for(&call.message::<FreeSpace>()?.prefix)),
             route::EVICT => json(&evict_here(sources, &call.message()?).await?),
             route::STATUS => json(&Status::of(&self.proxy)),

@@ -65,14 +65,17 @@ pub async fn evict(proxy: &Proxy, head: Parts, authority: Authority) -> Result<R
 /// `POST /flush` on the admin port. Without a prefix, any local user may wait for all writes, but learns no names.
 pub async fn flush(proxy: &Proxy, head: Parts, authority: Authority) -> Result<Response<Body>, S3Error> {
     let (staging, prefix) = (&proxy.staging, prefix_in(&head)?);
-    Ok(match prefix {
-        Some(prefix) => {
-            let caller = admit(proxy, head, authority, &prefix).await?;
-            json_lines(staging.flush(Some(prefix), caller))
-        }
-        None if authority == Authority::Operator => json_lines(staging.flush(None, None)),
-        None => json_lines(staging.flush(None, None).map(FlushProgress::without_names)),
-    })
+    if let Some(prefix) = prefix {
+        let caller = admit(proxy, head, authority, &prefix).await?;
+        return Ok(json_lines(staging.flush(Some(prefix), caller)));
+    }
+    let reports = match Query::parse(head.uri.query().unwrap_or_default())?.has("only-copies") {
+        true => staging.flush_only_copies().boxed(),
+        false => staging.flush(None, None).boxed(),
+    };
+    let shown =
+        move |report: FlushProgress| if authority == Authority::Operator { report } else { report.without_names() };
+    Ok(json_lines(reports.map(shown)))
 }
 
 /// Lets in an operator, or else gives the signer of the request, if the origin lets it list the prefix.

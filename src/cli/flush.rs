@@ -16,6 +16,9 @@ pub struct Arguments {
     /// Only the writes under s3://BUCKET/PREFIX [default: all]
     #[arg(value_parser = typed::url_prefix)]
     prefix: Option<Prefix>,
+    /// Only the writes whose only copy is on this node's disk, for as long as they make progress
+    #[arg(long, conflicts_with = "prefix")]
+    only_copies: bool,
     /// Give up after this long, such as 10m [default: never]
     #[arg(long, env = "NEARSIDE_TIMEOUT", value_name = "DURATION")]
     timeout: Option<Period>,
@@ -26,6 +29,9 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let mut route = Target::object("flush", "");
     arguments.prefix.iter().for_each(|prefix| route.query.push("prefix", prefix.to_string()));
+    if arguments.only_copies {
+        route.query.push("only-copies", "");
+    }
     let bar = ProgressBar::new(0)
         .with_style(ProgressStyle::with_template("{bar:30} {bytes}/{total_bytes}, {eta} left. {wide_msg}")?);
     let mut last = FlushProgress::default();
@@ -50,6 +56,9 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
         }
     }
     anyhow::ensure!(last.failures.is_empty(), "not every write is at the origin; see above");
-    println!("Every write is at the origin.");
+    match arguments.only_copies {
+        true => println!("No write is on this node's disk alone."),
+        false => println!("Every write is at the origin."),
+    }
     Ok(())
 }

@@ -52,10 +52,7 @@ pub fn run(Arguments { settings, take_over }: Arguments) -> anyhow::Result<()> {
             systemd::notify("READY=1");
             tokio::select! {
                 () = interim.await_folders() => interim.take_over().await?,
-                _ = &mut stop => {
-                    finish(interim.shutdown()).await;
-                    return Ok(());
-                }
+                _ = &mut stop => return finish(interim.shutdown()).await.unwrap_or(Ok(())),
             }
         } else {
             Node::start(config, ports).await?
@@ -65,8 +62,12 @@ pub fn run(Arguments { settings, take_over }: Arguments) -> anyhow::Result<()> {
             stop = stop => stop,
             () = node.keep_reloading(load, watches, hang_up) => Stop::ForGood,
         };
-        finish(node.shutdown(stop)).await;
-        Ok(())
+        let staging = node.staging();
+        finish(node.shutdown(stop)).await.unwrap_or_else(|| {
+            let is_safe = stop == Stop::ToRestart || !staging.holds_writes_on_disk();
+            anyhow::ensure!(is_safe, "a second signal has left staged writes on this node's disk; keep state_dir");
+            Ok(())
+        })
     })
 }
 
@@ -81,12 +82,13 @@ fn await_stop() -> impl Future<Output = Stop> {
     }
 }
 
-async fn finish(shutdown: impl Future<Output = ()>) {
+/// `None` if a second signal cuts it short.
+async fn finish<T>(shutdown: impl Future<Output = T>) -> Option<T> {
     let second_signal = stop_signal();
     systemd::notify("STOPPING=1");
     tracing::info!("stopping; a second signal cuts off the requests in flight");
     tokio::select! {
-        () = shutdown => {}
-        () = second_signal => {}
+        ended = shutdown => Some(ended),
+        () = second_signal => None,
     }
 }

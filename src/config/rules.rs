@@ -33,6 +33,10 @@ pub struct Rule {
     pub stage_min_size: Size,
     #[serde(default)]
     pub stage_overwrites: bool,
+    stage_copies: Option<usize>,
+    /// Every client of the prefix goes through this cluster.
+    #[serde(default)]
+    pub exclusive: bool,
     #[serde(default)]
     pub guard: GuardChoice,
     pub archive_after: Option<IdleDays>,
@@ -41,6 +45,8 @@ pub struct Rule {
     #[serde(skip)]
     meters: OnceLock<&'static RuleMeters>,
 }
+
+pub const MAX_STAGE_COPIES: usize = 5;
 
 fn default_stage_min_size() -> Size {
     Size(8 << 20)
@@ -76,6 +82,15 @@ impl Rule {
         if self.archive_by.is_some() && self.archive_after.is_none() {
             return Err("`archive_by` does nothing without `archive_after`".to_owned());
         }
+        if self.stage_copies.is_some_and(|copies| !(1..=MAX_STAGE_COPIES).contains(&copies)) {
+            return Err(format!("`stage_copies` must be from 1 to {MAX_STAGE_COPIES}"));
+        }
+        if self.stage_copies.is_some() && self.stage != Some(Stage::Disk) {
+            return Err("`stage_copies` does nothing without stage = \"disk\"".to_owned());
+        }
+        if self.exclusive && self.bucket_prefix().is_none() {
+            return Err("a rule with `exclusive` must name one bucket in its prefix".to_owned());
+        }
         match (&self.stage, self.bucket_prefix()) {
             (None, _) => Ok(()),
             (Some(_), None) => Err("a rule with `stage` must name one bucket in its prefix".to_owned()),
@@ -94,6 +109,11 @@ impl Rule {
         }
     }
 
+    /// How many stages hold a write before its reply. A bucket keeps copies of its own.
+    pub fn stage_copies(&self) -> usize {
+        if self.stage == Some(Stage::Disk) { self.stage_copies.unwrap_or(2) } else { 1 }
+    }
+
     pub fn archives_by_copy(&self) -> bool {
         self.archive_by == Some(ArchiveBy::Copy)
     }
@@ -105,6 +125,7 @@ impl Rule {
     pub fn stages_like(&self, other: &Self) -> bool {
         (&self.prefix, &self.stage, self.stage_min_size, self.stage_overwrites, self.guard)
             == (&other.prefix, &other.stage, other.stage_min_size, other.stage_overwrites, other.guard)
+            && (self.stage_copies(), self.exclusive) == (other.stage_copies(), other.exclusive)
     }
 
     /// `None` if the rule covers every bucket.

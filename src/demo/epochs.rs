@@ -54,7 +54,7 @@ pub async fn compare(client: &Client<'_>, keys: &Keys, folder: &Path) -> Result<
         let (seconds, requests) = (started.elapsed().as_secs_f64(), store.requests_served() - before);
         println!("{name:<26}{seconds:>7.3} s{:>13.0}{requests:>19}", SAMPLES as f64 / seconds);
     }
-    join_all(nodes.into_iter().map(|node| node.shutdown(Stop::ForGood))).await;
+    join_all(nodes.into_iter().map(|node| node.shutdown(Stop::ForGood))).await.into_iter().try_for_each(|it| it)?;
     Ok(())
 }
 

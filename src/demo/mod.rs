@@ -62,7 +62,7 @@ pub async fn run(keep: bool) -> Result<()> {
         () = stop => Ok(()),
         outcome = show => outcome,
     };
-    node.shutdown(Stop::ForGood).await;
+    node.shutdown(Stop::ForGood).await?;
     outcome
 }
 

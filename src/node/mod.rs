@@ -15,6 +15,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::Signal;
 
@@ -191,8 +192,9 @@ impl Node {
         self.proxy.sources.cluster.view().pool.len()
     }
 
-    /// Takes no new requests, and gives those in flight and the pending writes `shutdown_grace` to finish.
-    pub async fn shutdown(self, stop: Stop) {
+    /// Takes no new requests, and gives those in flight and the pending writes `shutdown_grace` to finish. Writes
+    /// that are on this disk alone get for as long as they make progress, and it fails if any is left.
+    pub async fn shutdown(self, stop: Stop) -> anyhow::Result<()> {
         let hands_over = stop == Stop::ToRestart || has_successor(&self.state_dir).await;
         let grace = if hands_over { self.grace.min(HAND_OVER_GRACE) } else { self.grace };
         let deadline = tokio::time::Instant::now() + grace;
@@ -203,8 +205,14 @@ impl Node {
             tracing::warn!("requests were still running after {grace:?}, and are cut off");
         }
         self.proxy.sources.access.close().await;
+        let mut left = Vec::new();
         if !hands_over {
             let _ = tokio::time::timeout_at(deadline, self.proxy.staging.flush_own()).await;
+            let mut reports = std::pin::pin!(self.proxy.staging.flush_only_copies());
+            while let Some(report) = reports.next().await {
+                systemd::notify("EXTEND_TIMEOUT_USEC=60000000");
+                left = report.failures;
+            }
         }
         self.proxy.staging.close();
         if let writes @ 1.. = self.proxy.staging.status().pending_writes {
@@ -216,6 +224,17 @@ impl Node {
         }
         access_log::drain().await;
         self.admin.closing().cancel();
+        anyhow::ensure!(
+            left.is_empty(),
+            "keep {}, and start nearside on it again:\n{}",
+            self.state_dir.display(),
+            left.join("\n")
+        );
+        Ok(())
+    }
+
+    pub fn staging(&self) -> Arc<Staging> {
+        self.proxy.staging.clone()
     }
 }
 

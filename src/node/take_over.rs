@@ -75,17 +75,17 @@ impl InterimNode {
         interim.admin.closing().cancel();
         node.s3.await_at_close(async move {
             interim.s3.close().await;
-            interim.shutdown(Stop::ForGood).await;
+            let _ = interim.shutdown(Stop::ForGood).await;
             drop(own_state);
         });
         tracing::info!("took over the folders");
         Ok(node)
     }
 
-    pub async fn shutdown(self) {
+    pub async fn shutdown(self) -> anyhow::Result<()> {
         // First, so that an old process that stops now flushes its writes itself.
         drop((self.successor_lock, self.real, self.ports));
-        self.node.shutdown(Stop::ForGood).await;
+        self.node.shutdown(Stop::ForGood).await
     }
 }
 

@@ -1,5 +1,6 @@
 //! Whether a write may be staged. Nothing is acknowledged that could not move later, and no stranger fills the stage.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, header};
@@ -10,12 +11,12 @@ use crate::config::Stage;
 use crate::origin::{ClientError, S3Client};
 use crate::s3::{Algorithm, Checksum, HeadersExt, Query, S3Error, Target, date, fingerprint, headers, needs_restore};
 use crate::staging::guard::Guard;
+use crate::staging::origin_fence;
 use crate::staging::pointer::Pointer;
-use crate::staging::probe;
 use crate::staging::recent::Permit;
 use crate::staging::request::WriteRequest;
 use crate::staging::rule_probe::Plan;
-use crate::staging::store::Destination;
+use crate::staging::store::{Destination, Store};
 use crate::staging::write_through::WriteThroughReason;
 
 const MAX_METADATA_BYTES: usize = 2048;
@@ -74,7 +75,8 @@ pub fn destination(incoming: &WriteRequest, plan: &Plan) -> Result<Destination, 
     if call.identity.is_none() {
         return Err(WriteThroughReason::Unsigned);
     }
-    if !call.target.is_plain() || call.target.key.contains('\\') {
+    let key = &call.target.key;
+    if !call.target.is_plain() || key.contains('\\') || (plan.protocol.is_fenced && !origin_fence::can_fence(key)) {
         return Err(WriteThroughReason::Key);
     }
     let mut stored = Vec::new();
@@ -97,23 +99,28 @@ pub fn destination(incoming: &WriteRequest, plan: &Plan) -> Result<Destination, 
     }
     let Target { bucket, key, .. } = call.target.clone();
     let to = Destination { origin: incoming.origin.endpoint.to_string(), bucket, key, headers: stored };
+    check_room_for_pointer(&to, plan, plan.store())?;
+    Ok(to)
+}
+
+pub fn check_room_for_pointer(to: &Destination, plan: &Plan, store: &Arc<dyn Store>) -> Result<(), WriteThroughReason> {
     let metadata = to.headers.iter().filter(|(name, _)| name.starts_with("x-amz-meta-"));
     let metadata_bytes: usize = metadata.map(|(name, value)| name.len() + value.len()).sum();
     let tags = Query::parse(to.header("x-amz-tagging").unwrap_or_default())
         .map_err(|_| WriteThroughReason::Header)?
         .iter()
         .count();
-    if metadata_bytes + Pointer::max_header_bytes(plan.store().name()) > MAX_METADATA_BYTES
-        || (plan.guard == Guard::Policy && tags >= headers::MAX_TAGS)
+    if metadata_bytes + Pointer::max_header_bytes(store.name()) > MAX_METADATA_BYTES
+        || (plan.protocol.guard == Guard::Policy && tags >= headers::MAX_TAGS)
     {
         return Err(WriteThroughReason::NoRoomForPointer);
     }
-    Ok(to)
+    Ok(())
 }
 
-/// Losing a disk would lose the version that a staged write has replaced, too.
+/// Losing the only copy of a staged write would lose the version that it has replaced, too.
 pub fn must_be_new(plan: &Plan) -> bool {
-    plan.rule().stage == Some(Stage::Disk) && !plan.rule().stage_overwrites
+    plan.rule().stage == Some(Stage::Disk) && plan.rule().stage_copies() == 1 && !plan.rule().stage_overwrites
 }
 
 /// Asks the origin about a PUT or a Create. Whatever it refuses goes through, and so gets the origin's own error.
@@ -128,7 +135,7 @@ pub async fn ask_origin(
     let (allowed, is_overwrite) = tokio::join!(trial_upload(incoming, to.header_map()), is_overwrite);
     let (permit, reply) = allowed.map_err(|_| WriteThroughReason::Refused)?;
     if headers::uses_kms(&reply) {
-        plan.stop(probe::objection(&reply).unwrap_or_default().to_owned());
+        plan.stop(plan.protocol.objection(&reply).unwrap_or_default().to_owned());
         return Err(WriteThroughReason::Encryption);
     }
     if is_overwrite { Err(WriteThroughReason::Overwrite) } else { Ok((permit, reply)) }

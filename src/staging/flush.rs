@@ -1,7 +1,6 @@
 //! Waits until pending writes are at the origin.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
@@ -10,21 +9,16 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::clock;
 use crate::origin::{OriginRequest, S3Client};
 use crate::s3::{Prefix, Target};
 use crate::staging::Staging;
 use crate::staging::lookup::{KeyState, Lookup, WaitError};
 use crate::staging::migrate::job::Job;
 use crate::staging::pointer::{POINTER_BYTES, Pointer};
-use crate::staging::store::{CALLS_AT_ONCE, Record, WRITES, WriteId};
+use crate::staging::store::{CALLS_AT_ONCE, Purpose, Record, WRITES, WriteId};
 
 const REPORT_PERIOD: Duration = Duration::from_secs(1);
 const POLL_PERIOD: Duration = Duration::from_millis(100);
-/// The cap on bandwidth is back this soon after the caller has gone.
-const URGENCY_LIFE: Duration = Duration::from_secs(3);
-/// No commit is acknowledged later than this after its record.
-const COMMIT_SECONDS: u64 = 35;
 /// Other nodes' writes that are prioritized before the wait for the first of them begins.
 const MAX_PRIORITIZED: usize = 65_536;
 const MAX_MESSAGES: usize = 100;
@@ -44,6 +38,24 @@ pub struct FlushProgress {
 }
 
 impl FlushProgress {
+    pub(super) fn of(jobs: &[Arc<Job>]) -> Self {
+        let cause =
+            |job: &Arc<Job>| job.state().failure().map(|failure| format!("{}: {}", job.target(), failure.cause));
+        Self {
+            pending_writes: jobs.len() as u64,
+            pending_bytes: jobs.iter().map(|job| job.write.record.size).sum(),
+            sent_bytes: jobs.iter().map(|job| job.progress.sent()).sum(),
+            stuck: jobs.iter().filter_map(cause).take(MAX_MESSAGES).collect(),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn fail(&mut self, message: String) {
+        if self.failures.len() < MAX_MESSAGES && !self.failures.contains(&message) {
+            self.failures.push(message);
+        }
+    }
+
     pub fn without_names(self) -> Self {
         let hide = |messages: Vec<String>, what: &str| {
             let count = Some(messages.len()).filter(|count| *count > 0);
@@ -59,10 +71,7 @@ impl FlushProgress {
 type Shared = Arc<Mutex<FlushProgress>>;
 
 fn fail(progress: &Shared, message: String) {
-    let failures = &mut progress.lock().failures;
-    if failures.len() < MAX_MESSAGES && !failures.contains(&message) {
-        failures.push(message);
-    }
+    progress.lock().fail(message);
 }
 
 impl Staging {
@@ -97,9 +106,8 @@ impl Staging {
             let _ = self.adopt_from(&disk).await;
         }
         let is_awaited = |job: &Arc<Job>| {
-            let state = job.state();
-            let may_land = !state.is_settled() && clock::unix_seconds() < job.write.record.time + COMMIT_SECONDS;
-            !state.is_lost() && (state.is_pending() || may_land)
+            let (is_lost, is_being_freed) = (|| job.state().is_lost(), || job.state().is_replaced());
+            !is_lost() && (job.may_be_acknowledged() || is_being_freed())
         };
         while let jobs @ [_, ..] = &self.mover.jobs().into_iter().filter(is_awaited).collect::<Vec<_>>()[..] {
             self.await_jobs(jobs.to_vec(), &Shared::default()).await;
@@ -110,16 +118,21 @@ impl Staging {
     async fn flush_all(self: Arc<Self>, prefix: Option<Prefix>, caller: Option<S3Client>, progress: Shared) {
         let caller = caller.filter(|_| self.own_stores().next().is_none());
         let covers = |target: &Target| prefix.as_ref().is_none_or(|prefix| prefix.covers(&target.bucket, &target.key));
+        let mut scopes = self.scopes(prefix.as_ref());
         for store in self.own_stores() {
             let records =
                 store.list(WRITES).await.map_err(|error| fail(&progress, error.to_string())).unwrap_or_default();
             for id in
                 records.iter().filter_map(|record| WriteId::of_name(&record.name)).filter(|id| !self.mover.has(id))
             {
-                let record = store.load_record(&id).await;
                 // If an unreadable record's pointer is under the prefix, the search for pointers names it.
-                if record.is_ok_and(|record| record.is_some_and(|record| covers(&record.to.target()))) {
+                let record = store.load_record(&id).await.ok().flatten();
+                let Some(to) = record.map(|record| record.to).filter(|to| covers(&to.target())) else { continue };
+                if store.is_own_disk() || id.is_by(&self.node) {
                     let _ = self.mover.adopt(&store, &id).await;
+                } else if !scopes.iter().any(|scope| scope.covers(&to.bucket, &to.key)) {
+                    // Another node's write, under a rule that this node lacks.
+                    scopes.push(Prefix { bucket: to.bucket, key: to.key });
                 }
             }
         }
@@ -127,7 +140,7 @@ impl Staging {
         // The search comes beside the wait, so that other nodes' writes are prioritized at once.
         let known: Vec<_> = jobs.iter().map(|job| job.write.record.clone()).collect();
         let searches = async {
-            for scope in self.scopes(prefix.as_ref()) {
+            for scope in scopes {
                 if let Err(error) = self.await_pointers(&scope, caller.as_ref(), &known, &progress).await {
                     fail(&progress, format!("cannot search {scope} for pointers: {error}"));
                 }
@@ -165,25 +178,22 @@ impl Staging {
         let mut counted = (0, 0);
         while !jobs.is_empty() || counted != (0, 0) {
             let stepped = self.mover.stepped.notified();
-            let mut stuck = Vec::new();
             jobs.retain(|job| {
-                let mut state = job.state();
-                state.set_flushing_until(Instant::now() + URGENCY_LIFE);
-                let message = state.failure().map(|failure| format!("{}: {}", job.target(), failure.cause));
-                if state.is_lost() {
-                    fail(progress, message.unwrap_or_default());
+                job.note_flush();
+                let state = job.state();
+                if let Some(failure) = state.failure().filter(|_| state.is_lost()) {
+                    fail(progress, format!("{}: {}", job.target(), failure.cause));
                     return false;
                 }
-                stuck.extend(message.filter(|_| stuck.len() < MAX_MESSAGES));
-                self.mover.has(&job.write.record.id) && !state.was_parked_since(began)
+                !state.is_replaced() && !state.was_parked_since(began)
             });
-            let now = (jobs.len() as u64, jobs.iter().map(|job| job.write.record.size).sum());
+            let now = FlushProgress::of(&jobs);
             {
                 let mut progress = progress.lock();
-                progress.pending_writes = progress.pending_writes + now.0 - counted.0;
-                progress.pending_bytes = progress.pending_bytes + now.1 - counted.1;
-                progress.sent_bytes = jobs.iter().map(|job| job.sent.load(Relaxed)).sum();
-                (progress.stuck, counted) = (stuck, now);
+                progress.pending_writes = progress.pending_writes + now.pending_writes - counted.0;
+                progress.pending_bytes = progress.pending_bytes + now.pending_bytes - counted.1;
+                (progress.sent_bytes, progress.stuck) = (now.sent_bytes, now.stuck);
+                counted = (now.pending_writes, now.pending_bytes);
             }
             if !jobs.is_empty() {
                 let _ = tokio::time::timeout(POLL_PERIOD, stepped).await;
@@ -223,7 +233,7 @@ impl Staging {
             count(1, &pointer);
             if let Lookup::Found(write) = self.look_up(client, &request.target, &pointer).await {
                 // The wait reports what goes wrong.
-                let _ = self.prioritize(&write).await;
+                let _ = self.hurry(&write, Purpose::Flush, false).await;
             }
             Ok(Some((request, pointer)))
         });
@@ -234,10 +244,10 @@ impl Staging {
             has_more = batch.len() == MAX_PRIORITIZED;
             let wait = |(request, pointer): (OriginRequest, Pointer)| async move {
                 let outcome = loop {
-                    match self.wait_until_replaced(client, &request, &pointer).await {
+                    match self.hurry_until_replaced(client, &request, &pointer, Purpose::Flush).await {
                         Ok(()) => break Ok(()),
                         Err(WaitError::Never(error)) => break Err(error),
-                        Err(WaitError::NotYet(_)) => tokio::time::sleep(REPORT_PERIOD).await,
+                        Err(WaitError::NotYet(_) | WaitError::Unknown(_)) => tokio::time::sleep(REPORT_PERIOD).await,
                     }
                 };
                 count(-1, &pointer);

@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use http::{HeaderMap, Method, StatusCode};
 
+use crate::backoff::{self, Backoff};
+use crate::faults;
 use crate::origin::{OriginRequest, S3Client, Signer};
 use crate::s3::{S3Error, Target};
 use crate::staging::Staging;
 use crate::staging::pointer::Pointer;
-use crate::staging::store::{DISK_NAME_PREFIX, Location, Record, StageError, StagedWrite, WriteId, peer_disk};
+use crate::staging::store::{DISK_NAME_PREFIX, Purpose, Record, StageError, StagedWrite, WriteId};
 use crate::telemetry::metrics;
 
 const RECORD_CACHE_BYTES: u64 = 64 << 20;
@@ -17,7 +19,8 @@ const RECORD_CACHE_BYTES: u64 = 64 << 20;
 const MOVE_TIMEOUT: Duration = Duration::from_secs(50);
 const OUT_OF_REACH_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_MOVES_AWAITED: usize = 4;
-const POLL: Duration = Duration::from_millis(250);
+/// While the mover says that the write is pending, the origin is asked only this often, in case the mover hangs.
+const HEAD_PERIOD: Duration = Duration::from_secs(15);
 
 pub(super) fn record_cache() -> moka::sync::Cache<WriteId, Arc<Record>> {
     let weigh = |_: &WriteId, record: &Arc<Record>| {
@@ -73,13 +76,15 @@ pub enum Lookup {
 /// Why a pointer is still there.
 pub enum WaitError {
     NotYet(S3Error),
+    /// The origin does not say what the key holds.
+    Unknown(S3Error),
     /// No move will replace it, or none that this node can reach.
     Never(S3Error),
 }
 
 impl From<WaitError> for S3Error {
     fn from(error: WaitError) -> Self {
-        let (WaitError::NotYet(error) | WaitError::Never(error)) = error;
+        let (WaitError::NotYet(error) | WaitError::Unknown(error) | WaitError::Never(error)) = error;
         error
     }
 }
@@ -113,16 +118,17 @@ impl Staging {
         caller: &S3Client,
         request: &OriginRequest,
         if_lost: IfLost,
-    ) -> Result<KeyState, S3Error> {
+    ) -> Result<KeyState, WaitError> {
         for _ in 0..MAX_MOVES_AWAITED {
-            let (state, client) = self.key_state(caller, request).await?;
+            let (state, client) = self.key_state(caller, request).await.map_err(WaitError::Unknown)?;
             let KeyState::Pointer(pointer, _) = &state else { return Ok(state) };
             match self.wait_until_replaced(&client, request, pointer).await {
                 Err(WaitError::Never(_)) if if_lost == IfLost::GoOn => return Ok(state),
                 outcome => outcome?,
             }
         }
-        Err(S3Error::unavailable(format!("{} is being written again and again; try again.", request.target)))
+        let message = format!("{} is being written again and again; try again.", request.target);
+        Err(WaitError::Unknown(S3Error::unavailable(message)))
     }
 
     /// Confirms a pointer by its record. The caller must have seen it at `target` in the name of whoever is asking.
@@ -131,7 +137,8 @@ impl Staging {
         // A node that has been renamed still has its disk.
         let own_disk =
             || self.disk().filter(|_| pointer.stage.starts_with(DISK_NAME_PREFIX) && self.mover.has(&pointer.id));
-        let Some(store) = own_disk().or(named) else {
+        let is_here = named.as_ref().is_some_and(|store| store.holders().iter().any(|holder| holder.is_own_disk()));
+        let Some(store) = own_disk().filter(|_| !is_here).or(named) else {
             return Lookup::OutOfReach(format!("this node does not know the stage {}", pointer.stage));
         };
         let record = match self.records.get(&pointer.id) {
@@ -167,25 +174,38 @@ impl Staging {
         request: &OriginRequest,
         pointer: &Pointer,
     ) -> Result<(), WaitError> {
-        let (began, target) = (Instant::now(), &request.target);
+        self.hurry_until_replaced(client, request, pointer, Purpose::Await).await
+    }
+
+    pub(super) async fn hurry_until_replaced(
+        &self,
+        client: &S3Client,
+        request: &OriginRequest,
+        pointer: &Pointer,
+        purpose: Purpose,
+    ) -> Result<(), WaitError> {
+        let (began, target, mut backoff) = (Instant::now(), &request.target, Backoff::new(backoff::POINTER));
+        let (mut headed_at, mut reached_at) = (began, began);
         loop {
-            let stepped = self.mover.stepped.notified();
             // The cache would hide that the record has gone.
             self.records.invalidate(&pointer.id);
-            let lookup = match self.look_up(client, target, pointer).await {
-                Lookup::Found(write) => match self.prioritize(&write).await {
-                    Ok(()) => Lookup::Found(write),
-                    Err(error @ StageError::Lost(_)) => Lookup::Broken(lost(target, &error.to_string())),
-                    Err(error) => Lookup::OutOfReach(error.to_string()),
+            let (lookup, is_pending) = match self.look_up(client, target, pointer).await {
+                Lookup::Found(write) => match self.hurry(&write, purpose, true).await {
+                    Ok(is_pending) => (Lookup::Found(write), is_pending),
+                    Err(error @ StageError::Lost(_)) => (Lookup::Broken(lost(target, &error.to_string())), false),
+                    Err(error) => (Lookup::OutOfReach(error.to_string()), false),
                 },
-                other => other,
+                other => (other, false),
             };
-            if matches!(lookup, Lookup::Found(_) | Lookup::OutOfReach(_)) {
-                let _ = tokio::time::timeout(POLL, stepped).await;
+            if matches!(lookup, Lookup::Found(_)) {
+                reached_at = Instant::now();
             }
-            if !matches!(KeyState::of(client, request).await.map_err(WaitError::NotYet)?, KeyState::Pointer(now, _) if now.id == pointer.id)
-            {
-                return Ok(());
+            if !is_pending || headed_at.elapsed() > HEAD_PERIOD {
+                headed_at = Instant::now();
+                let state = KeyState::of(client, request).await.map_err(WaitError::Unknown)?;
+                if !matches!(state, KeyState::Pointer(now, _) if now.id == pointer.id) {
+                    return Ok(());
+                }
             }
             match lookup {
                 Lookup::Broken(error) => {
@@ -198,32 +218,20 @@ impl Staging {
                     );
                     return Err(WaitError::Never(self.losses.note(client, request, pointer, lost(target, &why))));
                 }
-                Lookup::OutOfReach(why) if began.elapsed() > OUT_OF_REACH_TIMEOUT => {
+                Lookup::OutOfReach(why) if reached_at.elapsed() > OUT_OF_REACH_TIMEOUT => {
                     return Err(WaitError::Never(S3Error::unavailable(format!(
                         "{target} is a pending write that has not moved yet, and {why}."
                     ))));
                 }
-                _ if began.elapsed() > MOVE_TIMEOUT => {
+                _ if began.elapsed() > faults::duration_or("move_wait_ms", MOVE_TIMEOUT) => {
                     return Err(WaitError::NotYet(S3Error::unavailable(format!(
                         "{target} is still on its way to the origin; try again."
                     ))));
                 }
-                _ => {}
+                _ if is_pending => {}
+                _ => tokio::time::sleep(backoff.next_pause()).await,
             }
         }
-    }
-
-    pub(super) async fn prioritize(&self, write: &StagedWrite) -> Result<(), StageError> {
-        if let Location::Peer(peer) = write.store.location() {
-            return peer_disk::hand_over(peer, write, true).await;
-        }
-        if let Some(job) = self.mover.adopt(&write.store, &write.record.id).await? {
-            job.state().check_not_lost()?;
-            if job.state().set_awaited() {
-                self.mover.wake(&job);
-            }
-        }
-        Ok(())
     }
 }
 

@@ -1,17 +1,23 @@
 //! Writes that wait near by while the origin holds a pointer in their place. See `docs/write-acceleration.md`.
 //!
 //! The one invariant: staged data is freed only after a HEAD, begun once the commit was settled, has shown that the key
-//! does not hold the write's pointer. `migrate/job.rs` keeps it, and `sweep.rs` frees only data that no record names.
+//! does not hold the write's pointer. `migrate/step.rs` keeps it for each copy, and `sweep.rs` frees only data that no record names.
 
 pub mod admit;
 pub mod commit;
+pub mod copy;
 pub mod flush;
 pub mod guard;
+pub mod holders;
+pub mod hurry;
+pub mod keep_alive;
 pub mod lookup;
 pub mod losses;
 pub mod migrate;
 pub mod multipart;
+pub mod only_copies;
 pub mod ordering;
+pub mod origin_fence;
 pub mod peer_server;
 pub mod pointer;
 pub mod probe;
@@ -48,7 +54,7 @@ use crate::staging::migrate::job::Job;
 use crate::staging::migrate::mover::Mover;
 use crate::staging::recent::RecentCalls;
 use crate::staging::rule_probe::{Plan, RuleProbe};
-use crate::staging::store::{BucketStore, DISK_NAME_PREFIX, DiskStore, PeerDisk, Record, Store, WriteId};
+use crate::staging::store::{BucketStore, DiskStore, Location, Mirror, Record, Store, WriteId};
 use crate::staging::write_through::WriteThroughReason;
 
 pub use lookup::{IfLost, KeyState, Lookup};
@@ -93,7 +99,8 @@ impl Staging {
         match *probe.verdict.borrow() {
             _ if self.is_stopping.load(SeqCst) => Err(WriteThroughReason::Stopping),
             _ if self.mover.is_full() => Err(WriteThroughReason::Full),
-            Some(Ok(guard)) => Ok(Plan { probe: probe.clone(), guard }),
+            Some(Ok(_)) if self.lack_of_holders(rule).is_some() => Err(WriteThroughReason::Copies),
+            Some(Ok(protocol)) => Ok(Plan { probe: probe.clone(), protocol }),
             _ => Err(WriteThroughReason::Unsupported),
         }
     }
@@ -110,11 +117,13 @@ impl Staging {
 
     /// A stage is looked up among those configured, and never dialled on the word of a pointer or a client.
     pub fn store_named(&self, name: &str) -> Option<Arc<dyn Store>> {
-        let of_peer = || {
-            let node = name.strip_prefix(DISK_NAME_PREFIX)?;
-            Some(Arc::new(PeerDisk::new(node, self.cluster.view().named(node)?)) as Arc<dyn Store>)
+        let of_disks = || {
+            let is_known =
+                |holder: &Arc<dyn Store>| !matches!(holder.location(), Location::Peer(it) if it.peer().is_err());
+            let holders = Mirror::holders_in(name, self.disk().as_ref(), &self.cluster)?;
+            holders.iter().any(is_known).then(|| Mirror::of(holders))
         };
-        self.own_stores().find(|store| store.name() == name).or_else(of_peer)
+        self.own_stores().find(|store| store.name() == name).or_else(of_disks)
     }
 
     /// While the node is about to go, its disk takes no new data, and what is there moves at full speed.
@@ -123,7 +132,7 @@ impl Staging {
         self.mover.set_uncapped(is_draining || self.is_stopping.load(SeqCst));
     }
 
-    /// Whether losing this node's disk would lose an acknowledged write.
+    /// Whether this node's disk has a copy of an acknowledged write that has not moved.
     pub fn holds_writes_on_disk(&self) -> bool {
         let is_on_disk = |job: &Arc<Job>| job.write.store.is_own_disk() && job.state().is_pending();
         self.mover.jobs().iter().any(is_on_disk) || !self.mover.unreadable().is_empty()

@@ -4,10 +4,11 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{Response, StatusCode, header};
 
 use crate::cluster::rpc::json;
+use crate::faults;
 use crate::net::Body;
 use crate::s3::{ByteStream, MAX_PART_BYTES, S3Error, from_base64, to_base64};
 use crate::staging::Staging;
-use crate::staging::store::{Call, DiskCall, Receipt, StageError, WriteId, summed};
+use crate::staging::store::{Call, DiskCall, Receipt, StageError, summed};
 
 fn refusal(error: StageError) -> S3Error {
     match error {
@@ -37,14 +38,27 @@ impl Staging {
             }
             Call::List { prefix } => json(&disk.list(&prefix).await.map_err(refusal)?),
             Call::Delete { name } => json(&disk.delete(&name).await.map_err(refusal)?),
-            Call::Reserve { name, size } => json(&disk.reserve(&name, size).await),
-            Call::PutData { size, .. } if size > MAX_PART_BYTES => {
+            Call::Reserve { name, size } => {
+                let fits = disk.reserve(&name, size).await;
+                if !fits {
+                    self.make_room();
+                }
+                json(&fits)
+            }
+            Call::PutData { size, .. } | Call::PutCopy { size, .. } if size > MAX_PART_BYTES => {
                 Err(S3Error::bad_request("EntityTooLarge", "No part is larger than 5 GiB."))
             }
             Call::PutData { name, size } => {
                 let (body, crc) = summed(body);
                 json(&Receipt { stored: disk.put_data(&name, size, body).await.map_err(refusal)?, crc: crc() })
             }
+            Call::PutCopy { name, size } => {
+                faults::crash_point("copy_begun");
+                let (body, crc) = summed(body);
+                disk.put_copy(&name, size, body).await.map_err(refusal)?;
+                json(&Receipt { stored: (), crc: crc() })
+            }
+            Call::LinkData { part, name } => json(&disk.link_data(&part, &name).await.map_err(refusal)?),
             Call::ReadData { part, range } => {
                 let len = range.end.min(part.size).saturating_sub(range.start);
                 let mut data = disk.read_data(&part, range).map_err(refusal);
@@ -54,21 +68,13 @@ impl Staging {
                 response.headers_mut().insert(header::CONTENT_LENGTH, len.into());
                 Ok(response)
             }
-            Call::HandOver { id, is_awaited } => json(&self.take_up(&id, is_awaited).await.map_err(refusal)?),
-        }
-    }
-
-    /// Takes up the move of a write on this node's disk that a peer has committed or is waiting for.
-    async fn take_up(&self, id: &WriteId, is_awaited: bool) -> Result<(), StageError> {
-        let disk = self.disk().ok_or_else(|| StageError::Unavailable("this node has no disk stage".to_owned()))?;
-        if let Some(job) = self.mover.adopt(&disk, id).await? {
-            job.reload_record().await;
-            if is_awaited {
-                job.state().set_awaited();
+            Call::Confirm { id } => {
+                let missing = || S3Error::unavailable("This node has no record of the write.");
+                let record = disk.load_record(&id).await.map_err(refusal)?.ok_or_else(missing)?;
+                self.mover.expect(&disk, record.clone());
+                json(&disk.confirm(&record).await.map_err(refusal)?)
             }
-            self.mover.wake(&job);
-            job.state().check_not_lost()?;
+            Call::HandOver(message) => json(&self.take_up(&disk, &message).await.map_err(refusal)?),
         }
-        Ok(())
     }
 }

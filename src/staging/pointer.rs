@@ -39,7 +39,7 @@ impl Pointer {
         let path = format!("{}/{}", record.to.bucket, record.to.key);
         Self {
             id: record.id.clone(),
-            stage: stage.to_owned(),
+            stage: record.stage.as_deref().unwrap_or(stage).to_owned(),
             size: record.size,
             etag: record.etag.clone(),
             storage_class: record.to.header(headers::STORAGE_CLASS.as_str()).map(str::to_owned),

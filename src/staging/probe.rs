@@ -7,11 +7,13 @@ use futures_util::{StreamExt, stream};
 use http::{HeaderMap, Response, header};
 
 use crate::config::GuardChoice;
-use crate::origin::{ClientError, Payload, S3Client};
+use crate::origin::{ClientError, OriginRequest, Payload, S3Client};
 use crate::s3::{
-    HeadersExt, PartName, Prefix, Target, WRONG_ETAG, etag_of_bytes, etag_of_parts, headers, same_etag, sigv4,
+    HeadersExt, PartName, Prefix, Target, WRONG_ETAG, encode_path, etag_of_bytes, etag_of_parts, headers, same_etag,
+    sigv4,
 };
 use crate::staging::guard::{Guard, TAG};
+use crate::staging::origin_fence::{self, OriginFence};
 use crate::staging::store::StageError;
 
 pub const TIMEOUT: Duration = Duration::from_secs(120);
@@ -29,12 +31,33 @@ pub enum Unsupported {
     Shown(String),
     /// A bucket policy would mend it.
     #[error(
-        "direct readers could read a pointer; add the bucket policy that `nearside doctor` prints, or set guard = \"none\""
+        "direct readers could read a pointer; add the bucket policy that `nearside doctor` prints, or set exclusive = true \
+         if every client goes through nearside"
     )]
     Unguarded,
+    /// Only `exclusive` would mend it.
+    #[error("{0}; set exclusive = true if every client of the prefix goes through this cluster")]
+    NotExclusive(String),
     /// The probe could not be carried out.
     #[error("the probe failed: {0}")]
     Unknown(String),
+}
+
+/// How writes are staged at an origin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Protocol {
+    pub guard: Guard,
+    /// The origin does not keep conditions, so moves follow `origin_fence.rs`.
+    pub is_fenced: bool,
+    /// Garage gives version ids though it keeps no versions.
+    gives_version_ids: bool,
+}
+
+impl Protocol {
+    /// Why a write's reply now rules staging out, if it does.
+    pub fn objection(&self, reply: &HeaderMap) -> Option<&'static str> {
+        objection(&headers::filtered(reply, |name| !self.gives_version_ids || name != headers::VERSION_ID))
+    }
 }
 
 impl From<ClientError> for Unsupported {
@@ -65,8 +88,7 @@ pub fn was_refused<T>(outcome: Result<T, ClientError>) -> Result<bool, Unsupport
     }
 }
 
-/// Why a write's reply rules staging out, if it does.
-pub fn objection(reply: &HeaderMap) -> Option<&'static str> {
+fn objection(reply: &HeaderMap) -> Option<&'static str> {
     if headers::version_in(reply).is_some() {
         Some("the bucket is versioned, so every pointer would stay as a version")
     } else if headers::uses_kms(reply) {
@@ -80,10 +102,15 @@ pub fn new_target(prefix: &Prefix) -> Target {
     Target::object(&prefix.bucket, &format!("{}{KEY_MARK}{:016x}", prefix.key, fastrand::u64(..)))
 }
 
-/// Writes and deletes one small object under `prefix`, and gives the guard that holds there.
-pub async fn origin(client: &S3Client, prefix: &Prefix, choice: GuardChoice) -> Result<Guard, Unsupported> {
+/// Writes and deletes small objects under `prefix`.
+pub async fn origin(
+    client: &S3Client,
+    prefix: &Prefix,
+    choice: GuardChoice,
+    is_exclusive: bool,
+) -> Result<Protocol, Unsupported> {
     let probe = Probe { client, target: new_target(prefix) };
-    let outcome = tokio::time::timeout(TIMEOUT, probe.run(choice)).await;
+    let outcome = tokio::time::timeout(TIMEOUT, probe.run(choice, is_exclusive)).await;
     if !matches!(outcome, Ok(Ok(_))) && probe.client.head(&probe.target).await.is_ok_and(|head| head.is_some()) {
         let _ = tokio::time::timeout(TIMEOUT, client.delete(&probe.target)).await;
     }
@@ -96,10 +123,9 @@ struct Probe<'a> {
 }
 
 impl Probe<'_> {
-    async fn run(&self, choice: GuardChoice) -> Result<Guard, Unsupported> {
+    async fn run(&self, choice: GuardChoice, is_exclusive: bool) -> Result<Protocol, Unsupported> {
         let first = self.put(Guard::None, None).await?;
         let objection = objection(first.headers());
-        // Garage gives version ids though it keeps no versions; what it does with conditions says more.
         if let Some(objection) = objection
             && (headers::uses_kms(first.headers()) || self.client.may_have_versioning(&self.target.bucket).await?)
         {
@@ -113,26 +139,56 @@ impl Probe<'_> {
             first.headers().text(header::ETAG).is_some_and(|given| same_etag(given, &etag)),
             "the origin's ETags are not MD5s",
         )?;
-        self.refuses(WRONG_ETAG, "ignores an If-Match that names a wrong ETag").await?;
-        self.loses_to_a_delete(&etag).await?;
-        self.refuses(&etag, "lets If-Match create a missing key, which would bring a deleted object back").await?;
-
-        require(objection.is_none(), "the origin gives version ids, so it may keep every pointer")?;
-
-        let guard = if choice == GuardChoice::None { Guard::None } else { self.find_guard().await? };
-        self.put(guard, None).await?;
-        require(
-            !was_refused(self.put(Guard::None, Some(&etag)).await)?,
-            "the origin's PUT refuses the right If-Match",
-        )?;
-        require(self.is_readable().await?, "a pointer's guard outlasts a PUT over it")?;
-        self.put(guard, None).await?;
-        let completed = upload(self.client, &self.target, &etag).await?.into_body();
-        let foretold = etag_of_parts([etag.as_str()].into_iter()).unwrap_or_default();
-        require(same_etag(&completed, &foretold), "the origin's multipart ETags cannot be foretold")?;
-        require(self.is_readable().await?, "a pointer's guard outlasts a multipart upload over it")?;
+        let is_fenced = match self.keeps_conditions(&etag).await {
+            Err(Unsupported::Shown(_)) if is_exclusive => self.can_be_fenced().await.map(|()| true)?,
+            Err(Unsupported::Shown(fault)) => return Err(Unsupported::NotExclusive(fault)),
+            kept => kept.map(|()| false)?,
+        };
+        let guard = match choice {
+            _ if is_exclusive => Guard::Exclusive,
+            GuardChoice::None => Guard::None,
+            GuardChoice::Auto => self.find_guard().await?,
+        };
+        if !is_fenced {
+            require(objection.is_none(), "the origin gives version ids, so it may keep every pointer")?;
+            self.put(guard, None).await?;
+            require(
+                !was_refused(self.put(Guard::None, Some(&etag)).await)?,
+                "the origin's PUT refuses the right If-Match",
+            )?;
+            require(self.is_readable().await?, "a pointer's guard outlasts a PUT over it")?;
+            self.put(guard, None).await?;
+            foretells(upload(self.client, &self.target, &etag).await?)?;
+            require(self.is_readable().await?, "a pointer's guard outlasts a multipart upload over it")?;
+        }
         self.client.delete(&self.target).await?;
-        Ok(guard)
+        Ok(Protocol { guard, is_fenced, gives_version_ids: objection.is_some() })
+    }
+
+    async fn keeps_conditions(&self, etag: &str) -> Result<(), Unsupported> {
+        self.refuses(WRONG_ETAG, "ignores an If-Match that names a wrong ETag").await?;
+        self.loses_to_a_delete(etag).await?;
+        self.refuses(etag, "lets If-Match create a missing key, which would bring a deleted object back").await
+    }
+
+    /// One marked upload must be found and aborted, and another must complete without its mark.
+    async fn can_be_fenced(&self) -> Result<(), Unsupported> {
+        let fence = &OriginFence { client: self.client.clone(), keys: vec![self.target.clone()], own_upload: None };
+        let aborted = with_upload(self.client, &self.target, |upload, parts| async move {
+            origin_fence::mark(self.client, &upload, None).await?;
+            fence.abort(fence.marked_uploads().await?).await?;
+            self.client.complete_upload(&upload, &parts, HeaderMap::new()).await
+        });
+        let is_fenced = match aborted.await {
+            Err(error) if matches!(error.code().as_deref(), Some("NoSuchUpload" | "InvalidPart")) => true,
+            completed => completed.map(|_| false)?,
+        };
+        require(is_fenced, "the origin keeps no conditions, and does not list and abort an open upload at once")?;
+        let completed = with_upload(self.client, &self.target, |upload, parts| async move {
+            origin_fence::mark(self.client, &upload, None).await?;
+            self.client.complete_upload(&upload, &parts, HeaderMap::new()).await
+        });
+        foretells(completed.await?)
     }
 
     async fn refuses(&self, etag: &str, otherwise: &str) -> Result<(), Unsupported> {
@@ -188,6 +244,9 @@ impl Probe<'_> {
             };
             if !self.is_readable().await? {
                 match self.client.head(&self.target).await {
+                    Ok(_) if self.is_copyable().await? => {
+                        return Err(Unsupported::NotExclusive("a direct client could copy or rename a pointer".into()));
+                    }
                     Ok(_) => return Ok(guard),
                     Err(error) if error.may_pass() => return Err(error.into()),
                     Err(_) => {}
@@ -197,8 +256,23 @@ impl Probe<'_> {
         Err(Unsupported::Unguarded)
     }
 
+    async fn is_copyable(&self) -> Result<bool, Unsupported> {
+        let Target { bucket, key, .. } = &self.target;
+        let copy = Target::object(bucket, &format!("{key}-copy"));
+        let direct = S3Client::put_request(&copy).await.map_err(ClientError::from)?;
+        let direct = direct.with_header(headers::COPY_SOURCE, format!("{bucket}/{}", encode_path(key)));
+        let is_copied = self.is_allowed_directly(direct).await;
+        if !matches!(is_copied, Ok(false)) {
+            self.client.delete(&copy).await?;
+        }
+        is_copied
+    }
+
     async fn is_readable(&self) -> Result<bool, Unsupported> {
-        let mut direct = S3Client::get_request(&self.target).await.map_err(ClientError::from)?;
+        self.is_allowed_directly(S3Client::get_request(&self.target).await.map_err(ClientError::from)?).await
+    }
+
+    async fn is_allowed_directly(&self, mut direct: OriginRequest) -> Result<bool, Unsupported> {
         direct.unsigned.set(header::USER_AGENT, "a-direct-reader");
         match self.client.call(&direct, Payload::EMPTY).await {
             Err(error) if error.status().is_some_and(|status| status == 403) => Ok(false),
@@ -216,14 +290,29 @@ impl Probe<'_> {
 
 /// Writes `DATA` as a multipart upload, on a condition.
 pub async fn upload(client: &S3Client, target: &Target, if_match: &str) -> Result<Response<String>, ClientError> {
+    let mut headers = HeaderMap::new();
+    headers.set(header::IF_MATCH, if_match);
+    with_upload(client, target, |upload, parts| async move { client.complete_upload(&upload, &parts, headers).await })
+        .await
+}
+
+fn foretells(completed: Response<String>) -> Result<(), Unsupported> {
+    let foretold = etag_of_parts([etag_of_bytes(&DATA).as_str()].into_iter()).unwrap_or_default();
+    require(same_etag(completed.body(), &foretold), "the origin's multipart ETags cannot be foretold")
+}
+
+/// Opens an upload with `DATA` as its one part, and aborts it unless `finish` succeeds.
+async fn with_upload<Finishing: Future<Output = Result<Response<String>, ClientError>>>(
+    client: &S3Client,
+    target: &Target,
+    finish: impl FnOnce(Target, Vec<PartName>) -> Finishing,
+) -> Result<Response<String>, ClientError> {
     let (id, _) = client.create_upload(target, HeaderMap::new()).await?;
     let upload = target.clone().with("uploadId", id);
     let complete = async {
         let part = client.put(&upload.clone().with("partNumber", "1"), HeaderMap::new(), DATA).await?;
         let etag = part.headers().text(header::ETAG).unwrap_or_default().to_owned();
-        let mut headers = HeaderMap::new();
-        headers.set(header::IF_MATCH, if_match);
-        client.complete_upload(&upload, &[PartName { number: 1, etag, checksum: None, size: None }], headers).await
+        finish(upload.clone(), vec![PartName { number: 1, etag, checksum: None, size: None }]).await
     };
     let outcome = complete.await;
     if outcome.is_err() {

@@ -6,24 +6,24 @@ use http::header;
 
 use crate::auth::Upload;
 use crate::config::Rule;
+use crate::faults;
 use crate::metadata::effect::Effect;
 use crate::origin::ClientError;
-use crate::s3::{Algorithm, MAX_PART_BYTES, Reply, S3Error, empty_reply, headers, stream};
+use crate::s3::{Algorithm, HeadersExt, MAX_PART_BYTES, Reply, S3Error, empty_reply, headers, stream};
 use crate::staging::admit;
-use crate::staging::commit::{Outcome, commit, conditional_put};
+use crate::staging::commit::{Draft, Outcome, commit, conditional_put, to_its_end};
 use crate::staging::lookup::IfLost;
 use crate::staging::migrate::transfer::Transfer;
 use crate::staging::receive::receive;
 use crate::staging::recent::Permit;
 use crate::staging::request::WriteRequest;
 use crate::staging::rule_probe::Plan;
-use crate::staging::store::{Destination, Group, Part, Record, StagedWrite};
+use crate::staging::store::{Destination, Group, Part, StagedWrite, Store};
 use crate::staging::write_through::WriteThroughReason;
-use crate::telemetry::trace;
-use crate::{clock, faults};
 
 pub struct Admitted {
     plan: Plan,
+    store: Arc<dyn Store>,
     to: Destination,
     permit: Permit,
     group: Group,
@@ -54,64 +54,45 @@ pub async fn admit(
     let (permit, _) = admit::ask_origin(incoming, &plan, &to).await?;
     let group = Group::random();
     let data_name = group.new_data_name(1);
-    if !plan.store().reserve(&data_name, size).await {
-        incoming.staging.make_room();
-        return Err(WriteThroughReason::Full);
-    }
-    Ok(Admitted { plan, to, permit, group, data_name, size })
+    let store = incoming.staging.place(&plan, &data_name, size).await?;
+    admit::check_room_for_pointer(&to, &plan, &store)?;
+    Ok(Admitted { plan, store, to, permit, group, data_name, size })
 }
 
 pub async fn stage(incoming: &WriteRequest, admitted: Admitted, upload: Upload) -> Result<Reply, S3Error> {
-    let Admitted { plan, to, permit, group, data_name, size } = admitted;
-    let stored = receive(&**plan.store(), &data_name, size, upload.body, upload.content_md5)
+    let Admitted { plan, store, to, permit, group, data_name: data, size } = admitted;
+    let stored = receive(&*store, &data, size, upload.body, upload.content_md5)
         .await
         .inspect_err(|error| plan.note_failure(error))?;
     faults::crash_point("data_stored");
     let checksum = admit::checksum_in_headers(incoming).or_else(|| upload.trailer.get()?.checked());
-    let part = Part {
-        number: 1,
-        size,
-        etag: stored.etag.clone(),
-        checksum: checksum.clone(),
-        data: data_name,
-        sums: stored.sums,
-    };
-    let (id, recorded_at) = (incoming.staging.new_write_id(&group), clock::now());
-    let record = Record {
-        id,
-        to,
-        size,
-        etag: stored.etag,
-        checksum,
-        is_multipart: false,
-        guard: plan.guard,
-        time: permit.origin_time(),
-        parts: vec![part],
-    };
-    let write = StagedWrite { record: Arc::new(record), store: plan.store().clone() };
-
-    // A task of its own, so that the mover hears of the commit even if the client hangs up.
+    let part =
+        Part { number: 1, size, etag: stored.etag, checksum: checksum.clone(), data, sums: stored.sums, label: None };
+    let draft = Draft { store, group, to, parts: vec![part], checksum, is_multipart: false, has_upload: false, permit };
     let incoming = incoming.clone();
-    let committing = tokio::spawn(trace::carry(async move {
-        let (commit, outcome) = commit(&incoming, &plan, &write, recorded_at).await;
+    let committing = to_its_end(async move {
+        let (tried, outcome) = commit(&incoming, &plan, draft).await;
+        let write = &tried.write;
         let reply = match outcome {
             Ok(Outcome::Done(landed)) => {
                 let mut reply = empty_reply();
                 reply.headers_mut().extend(headers::filtered(&landed, |name| name != header::CONTENT_LENGTH));
                 reply.headers_mut().extend(write.record.checksum_headers());
+                let stated = write.record.parts[0].checksum.iter();
+                stated.for_each(|checksum| reply.headers_mut().set(checksum.algorithm.header(), &checksum.value));
                 Ok(reply)
             }
             Ok(Outcome::Refused(reply)) => Ok(reply),
             Ok(Outcome::Through(reason)) => {
                 reason.count(&incoming.call.target);
-                send_through(&incoming, &write).await
+                send_through(&incoming, write).await
             }
             Err(error) => Err(error),
         };
-        incoming.staging.submit(write, commit).await;
+        tried.submit(&incoming).await;
         reply
-    }));
-    committing.await.unwrap_or_else(|_| Err(S3Error::internal("The commit was broken off.")))
+    });
+    committing.await
 }
 
 /// The client's PUT after all, with its body from the stage.
@@ -122,7 +103,9 @@ async fn send_through(incoming: &WriteRequest, write: &StagedWrite) -> Result<Re
     }
     let request = conditional_put(incoming, write, write.record.to.header_map());
     let earlier = incoming.staging.earlier_writes(std::slice::from_ref(&target)).except(&write.record.id);
-    let fence = incoming.fence(&Effect::write(vec![target]));
+    let effect = Effect::write(vec![target]);
+    let origin_fence = incoming.fence_origin(&effect).await?;
+    let fence = incoming.fence(&effect);
     let outcome = Transfer::new(incoming.as_caller(), &write.store)
         .put(request, &write.record.parts[0], true)
         .await
@@ -130,8 +113,10 @@ async fn send_through(incoming: &WriteRequest, write: &StagedWrite) -> Result<Re
     if let Some(status) = outcome.as_ref().map_or_else(ClientError::status, |reply| Some(reply.status())) {
         fence.finalize(status);
     }
-    outcome.map_or_else(ClientError::into_reply, |reply| {
-        earlier.supersede();
-        Ok(reply.map(stream::once))
-    })
+    let reply = match outcome {
+        Ok(reply) => reply.map(stream::once),
+        Err(error) => return error.into_reply(),
+    };
+    earlier.supersede();
+    incoming.confirm(origin_fence.as_ref(), reply).await
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::faults;
@@ -23,6 +24,12 @@ pub async fn write(StagedWrite { record, store }: &StagedWrite, has_landed: bool
 /// A Complete saves its record and then checks that the upload is still open. This looks in the other order, so
 /// of the two at least one sees the other.
 pub async fn group(store: &Arc<dyn Store>, group: &Group) -> Result<(), StageError> {
+    // Each holder goes by its own records, and one that is out of reach sweeps up later.
+    let outcomes = join_all(store.holders().iter().map(|holder| group_at(holder, group))).await;
+    outcomes.into_iter().reduce(Result::or).unwrap_or(Ok(()))
+}
+
+async fn group_at(store: &Arc<dyn Store>, group: &Group) -> Result<(), StageError> {
     if store.get_document(&group.upload_name()).await?.is_some() || !store.list(&group.under(WRITES)).await?.is_empty()
     {
         return Ok(());

@@ -1,6 +1,8 @@
 //! A call that may change something, with what each step of it needs.
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use http::header;
 
@@ -10,13 +12,20 @@ use crate::metadata::fence::Fence;
 use crate::origin::{Origin, S3Client};
 use crate::s3::{HeadersExt, S3Error, Target};
 use crate::staging::Staging;
-use crate::staging::lookup::{IfLost, KeyState};
+use crate::staging::keep_alive::KeepAlive;
+use crate::staging::lookup::{IfLost, KeyState, WaitError};
+
+/// How long a call waits for a move while its client is kept alive.
+const KEPT_ALIVE_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
+/// A wait that takes longer is one for a move.
+const HEAD_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct WriteRequest {
     pub staging: Arc<Staging>,
     pub origin: Arc<Origin>,
     pub call: S3Request,
+    pub keep_alive: KeepAlive,
 }
 
 impl WriteRequest {
@@ -34,7 +43,22 @@ impl WriteRequest {
 
     /// Waits for the move of any write that is pending at `target`.
     pub async fn wait_for_move(&self, target: &Target, if_lost: IfLost) -> Result<KeyState, S3Error> {
-        self.staging.wait_for_move(&self.as_caller(), &self.call.head_of(target), if_lost).await
+        let (caller, head, began) = (self.as_caller(), self.call.head_of(target), Instant::now());
+        let wait = async {
+            loop {
+                match self.staging.wait_for_move(&caller, &head, if_lost).await {
+                    Err(WaitError::NotYet(_))
+                        if self.keep_alive.is_allowed() && began.elapsed() < KEPT_ALIVE_TIMEOUT => {}
+                    outcome => return Ok(outcome?),
+                }
+            }
+        };
+        let mut wait = pin!(wait);
+        if let Ok(outcome) = tokio::time::timeout(HEAD_TIME, &mut wait).await {
+            return outcome;
+        }
+        self.keep_alive.start();
+        wait.await
     }
 
     /// The ETag that the client's write is conditional on.

@@ -10,7 +10,7 @@ use crate::staging::multipart::upload::redirected;
 use crate::staging::multipart::{abort, complete, create, list_parts};
 use crate::staging::request::WriteRequest;
 use crate::staging::store::UploadId;
-use crate::staging::{admit, put};
+use crate::staging::{admit, copy, put};
 
 /// The origin knows nothing of such an upload, so its ListParts comes here too.
 pub fn is_about_staged_upload(call: &S3Request) -> bool {
@@ -37,6 +37,10 @@ pub async fn serve(incoming: WriteRequest, upload: Upload) -> Result<Routed, S3E
                 Err(reason) => reason,
             }
         }
+        Operation::CopyObject if rule.stage.is_some() && is_empty(&upload) => {
+            let reply = Box::pin(copy::object(&incoming, rule)).await?;
+            return Ok(reply.map_or_else(|| Routed::Declined(incoming.into(), upload), Routed::Answered));
+        }
         Operation::CreateMultipartUpload if rule.stage.is_some() && target.query.has_only(|name| name == "uploads") => {
             match create::serve(&incoming, rule).await {
                 Ok(reply) => return Ok(Routed::Answered(reply)),
@@ -49,8 +53,18 @@ pub async fn serve(incoming: WriteRequest, upload: Upload) -> Result<Routed, S3E
     Ok(Routed::Declined(incoming.into(), upload))
 }
 
+fn is_empty(upload: &Upload) -> bool {
+    upload.length.unwrap_or(0) == 0
+}
+
 /// By the method, as the origin could not even refuse a malformed call on an upload that it does not know.
 async fn serve_upload(incoming: WriteRequest, upload: Upload) -> Result<Routed, S3Error> {
+    if incoming.call.operation == Operation::UploadPart
+        && is_empty(&upload)
+        && let Some(outcome) = Box::pin(copy::part(&incoming)).await.transpose()
+    {
+        return outcome.or_else(ClientError::into_reply).map(Routed::Answered);
+    }
     let outcome = match incoming.call.method {
         Method::PUT => {
             match part::admit(&incoming, upload.length, admit::stated_algorithms(&incoming, &upload)).await {

@@ -12,8 +12,7 @@ use crate::backoff::{self, Backoff};
 use crate::config::Rule;
 use crate::origin::{Origins, S3Client};
 use crate::s3::Prefix;
-use crate::staging::guard::Guard;
-use crate::staging::probe::{self, Unsupported};
+use crate::staging::probe::{self, Protocol, Unsupported};
 use crate::staging::stage_probe;
 use crate::staging::store::{StageError, Store};
 use crate::telemetry::metrics;
@@ -30,7 +29,7 @@ pub struct RuleProbe {
     pub store: Arc<dyn Store>,
     client: S3Client,
     /// `None` until the first probe has ended.
-    pub verdict: watch::Sender<Option<Result<Guard, Unsupported>>>,
+    pub verdict: watch::Sender<Option<Result<Protocol, Unsupported>>>,
     doubted: Notify,
     throttled_at: Mutex<Option<Instant>>,
 }
@@ -76,23 +75,31 @@ impl RuleProbe {
         }
     }
 
-    async fn probe(&self) -> Result<Guard, Unsupported> {
-        let (origin, stage) =
-            tokio::join!(probe::origin(&self.client, &self.prefix, self.rule.guard), stage_probe::stage(&self.store));
+    async fn probe(&self) -> Result<Protocol, Unsupported> {
+        let (origin, stage) = tokio::join!(
+            probe::origin(&self.client, &self.prefix, self.rule.guard, self.rule.exclusive),
+            stage_probe::stage(&self.store)
+        );
         // What is shown of the stage counts also while the origin is down.
         match stage {
             Err(Unsupported::Shown(fault)) => Err(Unsupported::Shown(fault)),
-            stage => origin.and_then(|guard| stage.map(|()| guard)),
+            stage => origin.and_then(|protocol| stage.map(|()| protocol)),
         }
     }
 
-    fn announce(&self, verdict: Result<Guard, Unsupported>) {
+    fn announce(&self, verdict: Result<Protocol, Unsupported>) {
         let comparable =
-            |verdict: &Result<Guard, Unsupported>| verdict.as_ref().map(|guard| *guard).map_err(Unsupported::to_string);
+            |verdict: &Result<Protocol, Unsupported>| verdict.as_ref().copied().map_err(Unsupported::to_string);
         if self.verdict.borrow().as_ref().map(comparable) != Some(comparable(&verdict)) {
             match &verdict {
-                Ok(guard) => {
-                    tracing::info!(rule = self.rule.prefix, stage = self.store.name(), ?guard, "staging writes")
+                Ok(Protocol { guard, is_fenced, .. }) => {
+                    tracing::info!(
+                        rule = self.rule.prefix,
+                        stage = self.store.name(),
+                        ?guard,
+                        is_fenced,
+                        "staging writes"
+                    )
                 }
                 Err(reason) => tracing::warn!(rule = self.rule.prefix, %reason, "writes go straight through"),
             }
@@ -106,10 +113,11 @@ impl RuleProbe {
 #[derive(Clone)]
 pub struct Plan {
     pub(super) probe: Arc<RuleProbe>,
-    pub guard: Guard,
+    pub protocol: Protocol,
 }
 
 impl Plan {
+    /// The rule's bucket, or this node's own disk.
     pub fn store(&self) -> &Arc<dyn Store> {
         &self.probe.store
     }

@@ -19,7 +19,15 @@ pub async fn stage(store: &Arc<dyn Store>) -> Result<(), Unsupported> {
     let (name, size) = (Group::random().new_data_name(1), DATA.len() as u64);
     let trial = async {
         let stored = store.put_data(&name, size, crate::s3::stream::once(DATA)).await?;
-        let part = Part { number: 1, size, etag: stored.etag, checksum: None, data: name.clone(), sums: stored.sums };
+        let part = Part {
+            number: 1,
+            size,
+            etag: stored.etag,
+            checksum: None,
+            data: name.clone(),
+            sums: stored.sums,
+            label: None,
+        };
         let read: Vec<Bytes> = store.read_data(&part, 0..size).try_collect().await?;
         require(read.concat() == DATA && part.etag == etag_of_bytes(&DATA), "the stage's ETags are not MD5s")?;
         require(store.list(&name).await?.len() == 1, "the stage does not list at once what was stored")

@@ -9,6 +9,7 @@ use crate::config::{Config, Rules, Stage};
 use crate::disk::Engine;
 use crate::live::{Live, live};
 use crate::origin::{Origins, TrafficClass};
+use crate::staging::migrate::lease;
 use crate::staging::migrate::mover::Mover;
 use crate::staging::migrate::precache::Precacher;
 use crate::staging::recent::RecentCalls;
@@ -53,7 +54,7 @@ impl Staging {
             cluster: precacher.cluster.clone(),
             recent: RecentCalls::default(),
             losses: Arc::default(),
-            mover: Mover::new(origins, precacher, config.staging.bandwidth),
+            mover: Mover::new(origins, rules, precacher, config.staging.bandwidth),
             records: lookup::record_cache(),
             is_stopping: AtomicBool::new(false),
             tasks: parking_lot::Mutex::default(),
@@ -71,6 +72,8 @@ impl Staging {
                 .own_stores()
                 .map(|store| tokio::spawn(TrafficClass::Background.scope(staging.clone().maintain(store)))),
         );
+        let renew = |store| tokio::spawn(lease::keep_renewing(staging.mover.clone(), store, staging.node.clone()));
+        tasks.extend(staging.own_stores().filter(|store| store.is_bucket()).map(renew));
         *staging.tasks.lock() = tasks.into_iter().map(AbortOnDropHandle::new).collect();
         Ok(staging)
     }

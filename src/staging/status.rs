@@ -7,8 +7,6 @@ use crate::staging::Staging;
 use crate::staging::guard::Guard;
 use crate::telemetry::metrics;
 
-/// A move counts as stuck once it has failed this often in a row.
-const STUCK_AFTER_FAILURES: u32 = 3;
 const MAX_LISTED: usize = 100;
 
 #[derive(Default, Deserialize, Serialize)]
@@ -17,6 +15,8 @@ pub struct StagingStatus {
     pub pending_writes: u64,
     pub pending_bytes: u64,
     pub oldest_age_seconds: u64,
+    /// Pending writes that another node moves, and of which this one holds a copy.
+    pub standby_writes: u64,
     /// Writes whose pointer is not at the origin, but whose data is kept in case it lands or was renamed.
     pub kept_writes: u64,
     pub stuck_moves: u64,
@@ -41,6 +41,9 @@ pub struct StuckMove {
 pub struct RuleStatus {
     pub prefix: String,
     pub stage: String,
+    /// How many disks hold a write. 1 for a bucket.
+    #[serde(default)]
+    pub copies: usize,
     pub is_staging: bool,
     pub guard: Option<Guard>,
     /// Why writes go through.
@@ -55,18 +58,18 @@ impl Staging {
         let unreadable = self.mover.unreadable().into_iter();
         status.stuck.extend(unreadable.map(|(object, cause)| StuckMove { object, cause, is_lost: false }));
         for job in self.mover.jobs() {
-            if job.state().is_pending() {
+            let state = job.state();
+            if state.is_pending() && state.is_standing_by {
+                status.standby_writes += 1;
+            } else if state.is_pending() {
                 status.pending_writes += 1;
                 status.pending_bytes += job.write.record.size;
                 status.oldest_age_seconds =
                     status.oldest_age_seconds.max(clock::unix_seconds().saturating_sub(job.write.record.time));
-            } else {
+            } else if state.is_kept() {
                 status.kept_writes += 1;
             }
-            let state = job.state();
-            if let Some(failure) =
-                state.failure().filter(|failure| state.is_lost() || failure.count >= STUCK_AFTER_FAILURES)
-            {
+            if let Some(failure) = state.failure().filter(|_| state.is_stuck()) {
                 status.stuck.push(StuckMove {
                     object: job.target().to_string(),
                     cause: failure.cause.clone(),
@@ -89,12 +92,14 @@ impl Staging {
         }
         for probe in self.probes.load().iter() {
             let (guard, reason) = match &*probe.verdict.borrow() {
-                Some(Ok(guard)) => (Some(*guard), None),
+                Some(Ok(protocol)) => (Some(protocol.guard), self.lack_of_holders(&probe.rule)),
                 Some(Err(unsupported)) => (None, Some(unsupported.to_string())),
                 None => (None, Some("the first probe has not ended".to_owned())),
             };
             let (prefix, stage) = (probe.rule.prefix.clone(), probe.store.name().to_owned());
-            status.rules.push(RuleStatus { prefix, stage, is_staging: guard.is_some(), guard, reason });
+            metrics::RULE_STAGING.with_label_values(&[&prefix]).set(reason.is_none().into());
+            let copies = probe.rule.stage_copies();
+            status.rules.push(RuleStatus { prefix, stage, copies, is_staging: reason.is_none(), guard, reason });
         }
         metrics::PENDING_WRITES.set(status.pending_writes as i64);
         metrics::PENDING_BYTES.set(status.pending_bytes as i64);

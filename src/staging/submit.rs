@@ -1,13 +1,19 @@
 //! What the write flow tells staging: of a new write, of a later one that supersedes it, and of a full disk.
 
+use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Instant;
 
+use crate::cache::ObjectId;
+use crate::metadata::change::Change;
+use crate::origin::Origin;
 use crate::s3::Target;
 use crate::staging::Staging;
 use crate::staging::migrate::job::Job;
 use crate::staging::migrate::mover::Mover;
+use crate::staging::migrate::progress::Activity;
 use crate::staging::migrate::state::Commit;
-use crate::staging::store::{Group, Location, MoveRecord, StagedWrite, WriteId, peer_disk};
+use crate::staging::store::{Group, HandOver, Location, MoveRecord, Purpose, StagedWrite, WriteId};
 
 /// The writes that were pending at some keys when a later write or delete of them began.
 pub struct EarlierWrites {
@@ -46,23 +52,38 @@ impl Staging {
         WriteId::new(group, &self.node)
     }
 
-    /// Takes on a write whose record is saved and whose commit has been tried.
-    pub async fn submit(&self, write: StagedWrite, commit: Commit) {
-        let (store, id) = (&write.store, &write.record.id);
-        if let Location::Peer(peer) = store.location() {
-            let record = MoveRecord { is_settled: commit != Commit::Unknown, ..MoveRecord::default() };
-            // Should this fail, the holder finds the record by itself within a minute.
-            if store.save(&id.move_name(), &record).await.is_ok() {
-                let _ = peer_disk::hand_over(peer, &write, false).await;
+    /// Has each holder take on a write whose record is saved and whose commit, begun at `began`, has been tried.
+    pub async fn submit(&self, write: &StagedWrite, commit: Commit, began: Instant) {
+        let id = &write.record.id;
+        for holder in write.store.holders() {
+            if let Location::Peer(disk) = holder.location() {
+                let record = MoveRecord { is_settled: commit != Commit::Unknown, ..MoveRecord::default() };
+                // Should this fail, the holder looks for the pointer by itself.
+                if holder.save(&id.move_name(), &record).await.is_ok() {
+                    let _ = disk.hand_over(HandOver::new(id, Purpose::Commit)).await;
+                }
+                continue;
             }
-            return;
+            let new = self.mover.new_job(holder, write.record.clone());
+            new.state().commit.start = began;
+            new.state().note_commit(commit);
+            let job = self.mover.insert(new.clone());
+            if !Arc::ptr_eq(&job, &new) {
+                job.state().note_commit(commit);
+                self.mover.wake(&job);
+            }
         }
-        let new = Job::new(write);
-        new.state().note_commit(commit);
-        let job = self.mover.insert(new.clone());
-        if !Arc::ptr_eq(&job, &new) {
-            job.state().note_commit(commit);
-            self.mover.wake(&job);
+    }
+
+    /// Other nodes have made these changes, so a move to one of the keys may have become pointless.
+    pub fn note_changes(&self, changes: impl FnOnce() -> Vec<Change>) {
+        let sending = self.mover.jobs_where(|job| job.progress.activity() > Activity::Idle);
+        let changes: HashSet<_> = if sending.is_empty() { return } else { changes().into_iter().collect() };
+        for job in sending {
+            let change = |origin: &Arc<Origin>| Change::Object(ObjectId::new(&origin.endpoint, &job.target()));
+            if self.mover.origin_of(&job.write).is_ok_and(|origin| changes.contains(&change(origin))) {
+                job.interrupt.notify_waiters();
+            }
         }
     }
 

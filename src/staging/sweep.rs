@@ -11,7 +11,7 @@ use crate::clock;
 use crate::origin::S3Client;
 use crate::staging::migrate::job::Job;
 use crate::staging::store::{
-    DATA, Entry, Group, MOVES, PARTS, StageError, Store, UPLOADS, UploadRecord, WRITES, WriteId,
+    DATA, Entry, Group, LEASES, MOVES, PARTS, StageError, Store, UPLOADS, UploadRecord, WRITES, WriteId,
 };
 use crate::staging::{Staging, release};
 
@@ -130,6 +130,7 @@ impl Staging {
             }
         }
         let mut moves = store.list(MOVES).await?;
+        moves.extend(store.list(LEASES).await?);
         let recorded: HashSet<_> =
             store.list(WRITES).await?.iter().filter_map(|record| WriteId::of_name(&record.name)).collect();
         let in_use: HashSet<_> = recorded.iter().map(WriteId::group).collect();
@@ -157,7 +158,7 @@ impl Staging {
     }
 
     async fn drop_upload(&self, store: &Arc<dyn Store>, group: &Group) -> Result<(), StageError> {
-        if let Ok(Some(UploadRecord { to, origin_upload_id })) = store.load(&group.upload_name()).await {
+        if let Ok(Some(UploadRecord { to, origin_upload_id, .. })) = store.load(&group.upload_name()).await {
             tracing::info!(object = %to.target(), "dropping a multipart upload that has been idle for 7 days");
             if let (Some(id), Ok(origin)) = (origin_upload_id, self.origins.for_bucket(&to.bucket)) {
                 let (client, upload) = (S3Client::as_node(origin), to.target().with("uploadId", id));

@@ -6,6 +6,7 @@ use crate::telemetry::metrics;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum WriteThroughReason {
+    Copies,
     Encryption,
     Full,
     Header,

@@ -82,7 +82,10 @@ impl<'a> Probe<'a> {
         require(accepts_versions || !is_versioned, "the bucket is versioned, so a copy would leave the old bytes too")?;
         if !is_versioned {
             // It also tries a delete in the middle of a write, which a copy is too short for.
-            staging::origin(self.client, prefix, GuardChoice::None).await?;
+            staging::origin(self.client, prefix, GuardChoice::None, false).await.map_err(|error| match error {
+                Unsupported::NotExclusive(fault) => Unsupported::Shown(fault),
+                other => other,
+            })?;
         }
 
         require(self.keeps_etag(class).await?, "a copy changes an object's ETag")?;

@@ -10,7 +10,8 @@ use http::{Response, header};
 use crate::auth::{Keyring, S3Request, Upload};
 use crate::net::Body;
 use crate::origin::{Origin, Origins};
-use crate::s3::{ByteStream, HeadersExt, Operation, S3Error, Target};
+use crate::s3::{ByteStream, HeadersExt, Operation, Reply, S3Error, Target};
+use crate::staging::keep_alive::KeepAlive;
 use crate::staging::ordering::copy;
 use crate::staging::route::{self, Routed};
 use crate::staging::{Staging, WriteRequest, refuse_reserved};
@@ -48,20 +49,30 @@ impl Writer {
         if upload.length.is_some_and(|length| length > MAX_BODY_BYTES) {
             return Err(S3Error::bad_request("EntityTooLarge", "A request's body may have at most 5 TiB."));
         }
-        let incoming = WriteRequest { staging: self.staging.clone(), origin: origin.clone(), call };
+        let keep_alive = KeepAlive::of(&call);
+        let incoming = WriteRequest {
+            staging: self.staging.clone(),
+            origin: origin.clone(),
+            call,
+            keep_alive: keep_alive.clone(),
+        };
         let call = &incoming.call;
         let changed = (call.operation != Operation::UploadPart).then(|| call.target.clone());
         let boundary = call.headers.text(header::CONTENT_TYPE).and_then(crate::s3::form::boundary);
         let reply = match boundary.filter(|_| call.operation == Operation::PostObject) {
             Some(boundary) => form::forward(&incoming, &self.keyring, boundary, upload).await?,
-            None => match route::serve(incoming, upload).await? {
-                Routed::Answered(reply) => reply,
-                Routed::Declined(incoming, upload) => forward::forward(&incoming, upload).await?,
-            },
+            None => keep_alive.around(stage_or_forward(incoming, upload)).await?,
         };
         if let Some(changed) = changed.filter(|_| reply.status().is_success()) {
             self.staging.losses.check(&changed).await;
         }
         Ok(reply.map(Body::from))
+    }
+}
+
+async fn stage_or_forward(incoming: WriteRequest, upload: Upload) -> Result<Reply, S3Error> {
+    match route::serve(incoming, upload).await? {
+        Routed::Answered(reply) => Ok(reply),
+        Routed::Declined(incoming, upload) => forward::forward(&incoming, upload).await,
     }
 }

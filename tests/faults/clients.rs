@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::history::{History, Value};
 use crate::support::staging::{MIN_STAGED, PART, is_loss};
 use crate::support::*;
-use crate::world::{FIXED, IN_BUCKET, ON_DISK, THROUGH};
+use crate::world::{EXCLUSIVE, FIXED, IN_BUCKET, ON_ONE_DISK, ON_TWO_DISKS, THROUGH};
 
 const NUMBER: &str = "x-amz-meta-number";
 const FIXED_SIZES: [usize; 6] = [3 * KIB, 30 * KIB, 100 * KIB, 700 * KIB, 3 * MIB, 17 * MIB + 5];
@@ -52,7 +52,10 @@ pub struct Caller {
 
 impl Caller {
     fn prefix(&mut self) -> &'static str {
-        [THROUGH, ON_DISK, ON_DISK, IN_BUCKET][self.rng.usize(..4)]
+        let prefixes = [THROUGH, IN_BUCKET, ON_TWO_DISKS, EXCLUSIVE, EXCLUSIVE, ON_ONE_DISK, ON_ONE_DISK];
+        // Without the writes that ask for a single copy, no fault excuses a loss.
+        let has_one_copy = setting("NEARSIDE_TEST_ONE_COPY", 1).is_ok_and(|switch| switch != 0);
+        prefixes[self.rng.usize(..if has_one_copy { 7 } else { 5 })]
     }
 
     fn shared_key(&mut self, prefix: &str) -> String {
@@ -85,8 +88,20 @@ impl Caller {
             },
             Some(number) => self.client.put(&path, bytes_of(number)).header(NUMBER, number),
         };
+        let is_renamed = self.change(&path, value, last_call).await && (1..6).contains(&choice);
+        if is_renamed {
+            let renamed = format!("{path}-renamed");
+            if self.change(&renamed, value, copy(&self.client, &path, &renamed)).await {
+                self.history.lock().count("renames");
+                self.change(&path, None, self.client.delete(&path)).await;
+            }
+        }
+    }
+
+    /// Says whether it was acknowledged.
+    async fn change(&self, path: &str, value: Value, call: Request) -> bool {
         // A change that no node has heard of is not in doubt.
-        let (Ok(mut connection), Ok(request)) = (self.client.connect().await, last_call.build()) else { return };
+        let (Ok(mut connection), Ok(request)) = (self.client.connect().await, call.build()) else { return false };
         let began = Instant::now();
         let reply = connection.send(request).await;
         let mut history = self.history.lock();
@@ -94,7 +109,8 @@ impl Caller {
             history.wrong(format!("a wrong answer: a change of {path} at node {} gave 403", self.node));
         }
         let was_acknowledged = reply.and_then(Reply::ok).is_ok_and(|reply| reply.elements("Code").is_empty());
-        history.changed(&path, value, began, was_acknowledged);
+        history.changed(path, value, began, was_acknowledged);
+        was_acknowledged
     }
 
     async fn upload(&self, path: &str, number: u64) -> Result<Upload> {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use crate::nemesis::Kind;
-use crate::world::ON_DISK;
+use crate::world::{EXCLUSIVE, ON_ONE_DISK};
 
 pub type Span = Range<Instant>;
 pub type Tally = BTreeMap<String, u64>;
@@ -33,6 +33,8 @@ struct Key {
     changes: Vec<Change>,
     /// In the order in which they ended.
     sightings: Vec<Sighting>,
+    /// Without conditions, a call may give way to an earlier write's move until it is acknowledged.
+    is_fenced: bool,
 }
 
 impl Key {
@@ -46,7 +48,11 @@ impl Key {
     fn evidence(&self) -> impl Iterator<Item = (Value, Span)> {
         let acknowledged =
             self.changes.iter().filter_map(|change| Some((change.value, change.began..change.acknowledged?)));
-        acknowledged.chain(self.sightings.iter().map(|seen| (seen.value, seen.span.clone())))
+        let is_final = |seen: &&Sighting| {
+            let is_acknowledged = |change: &Change| change.acknowledged.is_some_and(|at| at < seen.span.start);
+            !self.is_fenced || self.sources(seen).all(is_acknowledged)
+        };
+        acknowledged.chain(self.sightings.iter().filter(is_final).map(|seen| (seen.value, seen.span.clone())))
     }
 
     /// Another value that the key held after `landed`, and before the sighting began.
@@ -127,10 +133,14 @@ impl History {
         self.keys.keys().cloned().collect()
     }
 
+    fn key(&mut self, path: &str) -> &mut Key {
+        self.keys.entry(path.into()).or_insert_with(|| Key { is_fenced: path.starts_with(EXCLUSIVE), ..Key::default() })
+    }
+
     pub fn changed(&mut self, path: &str, value: Value, began: Instant, was_acknowledged: bool) {
         self.count(if was_acknowledged { "changes acknowledged" } else { "changes left in doubt" });
         let change = Change { value, began, acknowledged: was_acknowledged.then(Instant::now) };
-        self.keys.entry(path.into()).or_default().changes.push(change);
+        self.key(path).changes.push(change);
     }
 
     pub fn was_acknowledged(&self, path: &str, value: Value) -> bool {
@@ -139,13 +149,13 @@ impl History {
 
     pub fn saw(&mut self, path: &str, value: Value, began: Instant, by: String) {
         let sighting = Sighting { value, span: began..Instant::now(), by };
-        self.keys.entry(path.into()).or_default().sightings.push(sighting);
+        self.key(path).sightings.push(sighting);
     }
 
     /// A node has said that the data of a pending write is gone.
     pub fn loss_reported(&mut self, path: &str, report: &str) {
         self.count("reports of lost data");
-        if !(self.wrecked.is_some() && path.starts_with(ON_DISK)) {
+        if !(self.wrecked.is_some() && path.starts_with(ON_ONE_DISK)) {
             self.wrong(format!("a lost write: no fault destroyed {path}, yet: {report}"));
         } else if !report.contains(path) {
             self.wrong(format!("the loss of {path} was not reported by name: {report}"));

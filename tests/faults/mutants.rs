@@ -25,11 +25,17 @@ struct Mutant {
     findings: &'static [&'static str],
 }
 
-const MUTANTS: [Mutant; 7] = [
+const MUTANTS: [Mutant; 8] = [
     Mutant { name: "no_data_sync", of_nodes: &[Kind::PowerCut], of_stores: &[None], findings: &["a lost write"] },
     Mutant { name: "no_folder_sync", of_nodes: &[Kind::PowerCut], of_stores: &[None], findings: &["a lost write"] },
     Mutant {
         name: "no_move_condition",
+        of_nodes: &[Kind::DiskFull],
+        of_stores: &[Some(Kind::LateMoves)],
+        findings: &["a lost write", "a resurrected delete"],
+    },
+    Mutant {
+        name: "no_origin_fence",
         of_nodes: &[Kind::DiskFull],
         of_stores: &[Some(Kind::LateMoves)],
         findings: &["a lost write", "a resurrected delete"],

@@ -16,7 +16,7 @@ use crate::history::{History, Tally};
 use crate::listings::Listers;
 use crate::nemesis::{Nemesis, SURVIVOR};
 use crate::support::*;
-use crate::world::{NODES, World, users_at};
+use crate::world::{NODES, ON_ONE_DISK, World, users_at};
 
 const MAX_PAUSE_MS: u64 = 150;
 
@@ -117,7 +117,7 @@ impl Round {
         let pointer = String::from_utf8(world.site.far.data(path).unwrap_or_default().into())?;
         let wrecked = self.history.lock().wrecked.map(|node| format!("disk:{}", users_at(node)[1]));
         ensure!(
-            wrecked.is_some_and(|stage| pointer.contains(&stage)),
+            path.starts_with(ON_ONE_DISK) && wrecked.is_some_and(|stage| pointer.contains(&stage)),
             "a lost write: no fault destroyed {path}: {pointer}"
         );
         Ok(())

@@ -14,7 +14,10 @@ pub const NODES: usize = 3;
 /// Objects that never change, and together outgrow the caches.
 pub const FIXED: &str = "data/fixed/";
 pub const THROUGH: &str = "data/through/";
-pub const ON_DISK: &str = "data/disk/";
+pub const ON_ONE_DISK: &str = "data/disk/";
+pub const ON_TWO_DISKS: &str = "data/copies/";
+/// On two disks too, and the origin ignores conditions here.
+pub const EXCLUSIVE: &str = "data/exclusive/";
 pub const IN_BUCKET: &str = "data/bucket/";
 
 const LISTED: &str = "[[rule]]\nprefix = \"data/listed/\"\nlist_max_age = \"forever\"\n";
@@ -28,7 +31,17 @@ grant = "prefix"
 prefix = "data/disk/"
 stage = "disk"
 stage_min_size = "1KiB"
+stage_copies = 1
 stage_overwrites = true
+[[rule]]
+prefix = "data/copies/"
+stage = "disk"
+stage_min_size = "1KiB"
+[[rule]]
+prefix = "data/exclusive/"
+stage = "disk"
+stage_min_size = "1KiB"
+exclusive = true
 [[rule]]
 prefix = "data/bucket/"
 stage = "s3://near/stage"
@@ -82,6 +95,7 @@ pub struct World {
 impl World {
     pub async fn start(rng: &mut Rng, mutant: Option<&str>) -> Result<Self> {
         let (site, network) = (Site::start(Stage::Bucket).await?, Network::default());
+        site.far.behave(|store| store.ignores_conditions_under = EXCLUSIVE.strip_prefix("data/"));
         let ports = (0..NODES).map(|_| Ok([Port::reserve()?, Port::reserve()?])).collect::<Result<Vec<_>>>()?;
         let peer_ports: Vec<_> = ports.iter().map(|[_, peer]| peer.addr()).collect();
         let mut machines = Vec::new();

@@ -2,7 +2,7 @@
 
 use http::Method;
 
-use crate::support::pool::{self, Port, until_peers};
+use crate::support::pool::{Port, until_peers};
 use crate::support::staging::*;
 use crate::support::wire::{Framing, chunked_claiming};
 use crate::support::*;
@@ -10,18 +10,7 @@ use crate::support::*;
 /// Three nodes with a disk stage each.
 async fn cluster() -> Result<(Site, Vec<Node>, Vec<Port>)> {
     let site = Site::start(Stage::Disk).await?;
-    let ports = (0..3).map(|_| Port::reserve()).collect::<Result<Vec<_>>>()?;
-    let (peers, mut nodes): (Vec<_>, _) = (ports.iter().map(Port::addr).collect(), Vec::new());
-    for (index, listen) in peers.iter().enumerate() {
-        let mut setup = site.setup("")?;
-        pool::join(&mut setup, &format!("node-{index}"), *listen, &peers);
-        nodes.push(setup.start().await?);
-    }
-    for node in &nodes {
-        node.set("peer_deadline_ms", 30_000).await?;
-        node.until_staging().await?;
-        until_peers(node, "pooled", 2).await?;
-    }
+    let (nodes, ports) = site.cluster(3, "stage_copies = 1").await?;
     Ok((site, nodes, ports))
 }
 
@@ -49,6 +38,7 @@ async fn a_pending_write_is_read_and_flushed_through_any_node_and_then_found_in_
         Ok(())
     })?;
     assert_eq!(site.far.data("data/k"), Some(data.clone()));
+    site.until_clean(&nodes[0]).await?;
     site.far.reset_counts();
     for node in &nodes {
         node.client("admin").get("data/k").await?.holds(&data);

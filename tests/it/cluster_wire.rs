@@ -16,7 +16,7 @@ use crate::support::sts::{ROLE, Sts, temporary_keys};
 use crate::support::*;
 
 const CLEAR: &str = "encrypt = false\n";
-const STAGE: &str = "[[rule]]\nprefix = \"data/staged/\"\nstage = \"disk\"\nstage_min_size = \"1KiB\"\n[staging]\nbandwidth = \"100B/s\"\n";
+const STAGE: &str = "[[rule]]\nprefix = \"data/staged/\"\nstage = \"disk\"\nstage_copies = 1\nstage_min_size = \"1KiB\"\n[staging]\nbandwidth = \"100B/s\"\n";
 
 #[derive(Clone, Copy)]
 enum Flip {

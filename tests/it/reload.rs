@@ -217,7 +217,7 @@ async fn peers_take_up_new_certificates() -> Result<()> {
 
 #[tokio::test]
 async fn a_removed_rule_leaves_no_series_to_alert_on() -> Result<()> {
-    let rule = |prefix| format!("[[rule]]\nprefix = \"data/{prefix}/\"\nstage = \"disk\"\n");
+    let rule = |prefix| format!("[[rule]]\nprefix = \"data/{prefix}/\"\nstage = \"disk\"\nstage_copies = 1\n");
     let mut rig = Rig::with(&(rule("gone") + &rule("kept"))).await?;
     let series = async |node: &Node, labels: &[&str]| node.scrape().await?.values("nearside_rule_staging", labels);
     until("both rules are probed", async || Ok(series(&rig.node, &[]).await?.len() == 2)).await?;

@@ -129,9 +129,12 @@ async fn a_shutdown_that_cannot_flush_says_so_and_the_next_start_goes_on() -> Re
     let mut node = setup.start().await?;
     site.fail_moves();
     let data = put_new(&node.client("admin"), "data/k").await?;
+    node.set("move_stall_ms", 500).await?;
+    let (succeeded, report) = node.command(&["flush", "--only-copies"]).await?;
+    assert!(!succeeded && report.contains("data/k: its only copy"), "{report}");
     node.process.terminate()?;
-    node.process.exit().await?;
-    assert!(node.process.log().contains("staged writes have not moved"));
+    assert!(!node.process.exit().await?.success());
+    assert!(node.process.log().contains("data/k: its only copy"), "{}", node.process.log());
     site.far.clear_faults();
     node.restart().await?;
     site.until_moved("data/k", &data).await

@@ -14,7 +14,11 @@ use crate::support::*;
 const PATHS: [&str; 3] = ["data/a", "data/b", "data/c"];
 const STEPS_PER_AUDIT: u64 = 20;
 
-on_both_stages!(two_nodes_agree_with_a_map, kill_9_loses_nothing_and_brings_nothing_back);
+on_both_stages!(
+    two_nodes_agree_with_a_map,
+    exclusive_nodes_agree_with_a_map_at_a_store_that_ignores_conditions,
+    kill_9_loses_nothing_and_brings_nothing_back
+);
 
 /// The MD5 of a key's bytes, or `None` if it is missing.
 type Value = Option<String>;
@@ -24,15 +28,26 @@ struct Key {
     known: Value,
     /// Calls that were never acknowledged. Each may land at any time, once.
     in_doubt: Vec<Value>,
+    /// Without conditions, a call that was seen but never acknowledged may give way to an earlier write's move.
+    is_fenced: bool,
+    may_return: Vec<Value>,
 }
 
 impl Key {
     fn write(&mut self, value: Value, was_acknowledged: bool) {
-        if was_acknowledged { self.known = value } else { self.in_doubt.push(value) }
+        if was_acknowledged {
+            self.known = value;
+            self.may_return.clear();
+        } else {
+            self.in_doubt.push(value)
+        }
     }
 
     fn observe(&mut self, value: Value) -> Result<()> {
-        if value != self.known {
+        if value != self.known && self.may_return.contains(&value) {
+            self.may_return.push(std::mem::replace(&mut self.known, value));
+        } else if value != self.known {
+            self.may_return.extend(self.known.clone().filter(|_| self.is_fenced).map(Some));
             let Some(late) = self.in_doubt.iter().position(|late| *late == value) else {
                 bail!("saw {value:?}, but the key holds {:?} or one of {:?}", self.known, self.in_doubt);
             };
@@ -41,11 +56,16 @@ impl Key {
         Ok(())
     }
 
+    fn possible(&self) -> impl Iterator<Item = &String> {
+        self.in_doubt.iter().chain(&self.may_return).chain([&self.known]).flatten()
+    }
+
     /// Once nothing is under way, the origin itself must hold a right value, and no doubt is left.
     fn audit(&mut self, site: &Site, path: &str) -> Result<()> {
         ensure!(!site.is_pointer(path), "{path} is still a pointer after a flush");
         self.observe(site.far.data(path).as_ref().map(etag_of)).with_context(|| format!("{path} at the origin"))?;
         self.in_doubt.clear();
+        self.may_return.clear();
         Ok(())
     }
 }
@@ -93,6 +113,7 @@ impl Change {
 
 struct World {
     site: Site,
+    is_exclusive: bool,
     nodes: [Node; 2],
     keys: [Key; 3],
     rng: Rng,
@@ -180,16 +201,23 @@ impl World {
     async fn copy(&mut self, via: Client, from: usize, to: usize) -> Result<()> {
         let reply = self.run(copy(&via, PATHS[from], PATHS[to]).into_future()).await?;
         match reply {
-            Ok(reply) if reply.status == 200 => {
-                let value = Some(reply.element("ETag")?);
+            Ok(reply) if reply.status == 200 && reply.elements("Code").is_empty() => {
+                // A copy in the stage keeps the parts of its source.
+                let etag = reply.element("ETag")?;
+                let value =
+                    self.keys[from].possible().find(|md5| etag_of_one_part(md5) == etag).cloned().or(Some(etag));
                 self.keys[from].observe(value.clone())?;
                 self.keys[to].write(value, true);
             }
             Ok(reply) if reply.status == 404 => self.keys[from].observe(None)?,
             failure => {
-                value_in(failure)?;
-                let Key { known, in_doubt } = &self.keys[from];
-                let sources: Vec<_> = in_doubt.iter().chain([known]).filter(|value| value.is_some()).cloned().collect();
+                let is_late_error = failure.as_ref().is_ok_and(|reply| reply.status == 200);
+                value_in(failure.map(|mut reply| {
+                    // An error that comes after spaces has no status of its own.
+                    reply.status = if is_late_error { 503 } else { reply.status };
+                    reply
+                }))?;
+                let sources: Vec<_> = self.keys[from].possible().cloned().map(Some).collect();
                 self.keys[to].in_doubt.extend(sources);
             }
         }
@@ -209,15 +237,17 @@ impl World {
         self.site.far.clear_faults();
         let gate = Gate::default();
         self.site.far.fail_always(Fault::HoldRequest(gate.clone()), move |request| {
-            let is_last_call =
-                if request.param("uploadId").is_some() { request.method == "POST" } else { is_move(request) };
-            is_last_call && request.path == PATHS[key] && request.access_key.as_deref() == Some("node")
+            is_landing(request) && request.path == PATHS[key]
         });
         let staged = if self.rng.bool() { Change::Put } else { Change::Upload };
         self.change(staged, self.nodes[node].client("admin"), key).await?;
         // The write may have gone through, or its node may have died.
         let _ = tokio::time::timeout(Duration::from_secs(1), until_held(&gate)).await;
-        let client = if self.rng.bool() { self.site.direct.clone() } else { self.nodes[1 - node].client("admin") };
+        let client = if self.rng.bool() && !self.is_exclusive {
+            self.site.direct.clone()
+        } else {
+            self.nodes[1 - node].client("admin")
+        };
         let later = [Change::Delete, Change::SmallPut][self.rng.usize(..2)];
         self.change(later, client, key).await?;
         self.site.far.clear_faults();
@@ -249,7 +279,7 @@ impl World {
                 println!("{number}: node {node} copies {} to {}", PATHS[from], PATHS[key]);
                 return self.copy(client, from, key).await;
             }
-            (_, 1) => client = self.site.direct.clone(),
+            (_, 1) if !self.is_exclusive => client = self.site.direct.clone(),
             _ => {}
         }
         self.change(change, client, key).await?;
@@ -279,15 +309,27 @@ impl World {
 }
 
 async fn two_nodes_agree_with_a_map(stage: Stage) -> Result<()> {
-    let (seed, steps) = (setting("NEARSIDE_TEST_SEED", 1)?, setting("NEARSIDE_TEST_STEPS", 80)?);
     let site = Site::start(stage).await?;
     let nodes = [site.node().await?, site.node_with("stage_overwrites = true\nguard = \"none\"").await?];
+    agree_with_a_map(site, nodes, false).await
+}
+
+/// On disks, each write has two copies, and so two movers when a node crashes.
+async fn exclusive_nodes_agree_with_a_map_at_a_store_that_ignores_conditions(stage: Stage) -> Result<()> {
+    let site = Site::start(stage).await?;
+    site.far.behave(|store| store.ignores_write_conditions = true);
+    let (mut nodes, _ports) = site.cluster(2, "exclusive = true").await?;
+    agree_with_a_map(site, [nodes.remove(0), nodes.remove(0)], true).await
+}
+
+async fn agree_with_a_map(site: Site, nodes: [Node; 2], is_exclusive: bool) -> Result<()> {
+    let (seed, steps) = (setting("NEARSIDE_TEST_SEED", 1)?, setting("NEARSIDE_TEST_STEPS", 80)?);
     for node in &nodes {
         node.set("commit_timeout_ms", 250).await?;
     }
-    let (keys, rng) = (Default::default(), Rng::with_seed(seed));
-    let mut world =
-        World { site, nodes, keys, rng, gates: Vec::new(), timers: JoinSet::new(), clock_offset_s: 0, crashes: 0 };
+    let (keys, rng) = (PATHS.map(|_| Key { is_fenced: is_exclusive, ..Key::default() }), Rng::with_seed(seed));
+    let (gates, timers) = Default::default();
+    let mut world = World { site, is_exclusive, nodes, keys, rng, gates, timers, clock_offset_s: 0, crashes: 0 };
     for number in 1..=steps {
         world.step(number).await.with_context(|| format!("seed {seed}, step {number}"))?;
         if number % STEPS_PER_AUDIT == 0 || number == steps {

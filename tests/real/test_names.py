@@ -108,7 +108,7 @@ def test_a_listing_keeps_objects_of_a_pointers_size(store: Store, node: Node) ->
 
 def test_seaweedfs_copies_no_pointer_under_any_spelling(start: Callable[..., Node], seaweedfs: Store) -> None:
     bucket = seaweedfs.new_bucket()
-    rule = {"prefix": f"{bucket}/", "stage": "disk", "stage_min_size": "1KiB", "guard": "none"}
+    rule = {"prefix": f"{bucket}/", "stage": "disk", "stage_copies": 1, "stage_min_size": "1KiB", "guard": "none"}
     node = start(Node, seaweedfs, rule=[rule], staging={"bandwidth": "100B/s"})
     spellings = {"e?f": "e?f", "h#i": "h#i", "9%": "9%", "a/b": "a\\b", "c": "x/../c", "d": "d/", "v": "v?versionId="}
     for key, source in spellings.items():

@@ -158,7 +158,7 @@ def test_doctor_fails_a_stage_that_expires_objects(shared):
 def test_an_origin_that_cannot_keep_the_promise_gets_writes_straight(kind, reason, start, minio):
     store = start(Garage) if kind == "garage" else minio
     bucket, body = store.new_bucket(), data.body(9 * MIB, seed=kind)
-    node = start(Node, store, rule=[{"prefix": f"{bucket}/", "stage": "disk", "guard": "none"}])
+    node = start(Node, store, rule=[{"prefix": f"{bucket}/", "stage": "disk", "stage_copies": 1, "guard": "none"}])
     assert reason in probed_rule(node)["reason"]
     assert reason in command(node, "status")
     node.s3.put_object(Bucket=bucket, Key="key", Body=body)

@@ -17,7 +17,7 @@ impl Removal {
     pub(super) fn of(staging: &StagingStatus) -> Self {
         let pending = staging.pending_writes;
         let (is_safe, reason) = if staging.holds_writes_on_disk {
-            (false, "acknowledged writes are on this node's disk alone; run `nearside flush`".to_owned())
+            (false, "this node's disk holds acknowledged writes that have not moved; run `nearside flush`".to_owned())
         } else if pending > 0 {
             (true, format!("its {pending} pending writes are in a stage's bucket, where another node can adopt them"))
         } else if staging.disk_used_bytes > 0 {

@@ -28,7 +28,16 @@ const STAGE_BUCKET: &str = "Writes go straight through. Stage in a bucket withou
 
 pub async fn check(config: &Config, all: &Origins, reached: &[Arc<Origin>], accepted: &[Accepted]) -> Vec<Finding> {
     let checks = config.rules.iter().map(|rule| check_rule(rule, all, reached, accepted));
-    stream::iter(checks).buffered(AT_ONCE).concat().await
+    let mut findings = stream::iter(checks).buffered(AT_ONCE).concat().await;
+    findings.extend(config.rules.iter().filter(|rule| config.cluster.is_none() && rule.stage_copies() > 1).map(
+        |rule| {
+            Check::of("rule", &rule.prefix).fail(
+                format!("stage_copies = {} needs a cluster, so writes go straight through", rule.stage_copies()),
+                "Add [cluster], or set stage_copies = 1 if one disk is enough.",
+            )
+        },
+    ));
+    findings
 }
 
 async fn check_rule(rule: &Rule, all: &Origins, reached: &[Arc<Origin>], accepted: &[Accepted]) -> Vec<Finding> {
@@ -113,15 +122,21 @@ async fn read_first_object(client: &S3Client, prefix: &Prefix) -> Result<bool, C
 }
 
 async fn check_origin(check: &Check, origin: &Arc<Origin>, prefix: &Prefix, rule: &Rule) -> Finding {
-    match probe::origin(&S3Client::as_node(origin), prefix, rule.guard).await {
-        Ok(Guard::Archive) => check.ok("the origin keeps conditions, and the class GLACIER guards pointers"),
-        Ok(Guard::Policy) => check.ok("the origin keeps conditions, and the bucket's policy guards pointers"),
-        Ok(Guard::None) => {
-            check.ok("the origin keeps conditions; direct readers can see pointers, as guard = \"none\"")
-        }
+    match probe::origin(&S3Client::as_node(origin), prefix, rule.guard, rule.exclusive).await {
+ Ok(protocol) => check.ok(match protocol.guard {
+            Guard::Archive => "the origin keeps conditions, and the class GLACIER guards pointers",
+            Guard::Policy => "the origin keeps conditions, and the bucket's policy guards pointers",
+            Guard::None => "the origin keeps conditions; direct readers can see pointers, as guard = \"none\"",
+            Guard::Exclusive if protocol.is_fenced => "the origin can fence a move; no client may go to it directly",
+            Guard::Exclusive => "the origin keeps conditions; no client may go to it directly",
+        }),
+        Err(Unsupported::NotExclusive(fault)) => check.fail(
+            fault,
+            "Writes go straight through here. Set exclusive = true if every client of the prefix goes through this cluster.",
+        ),
         Err(Unsupported::Unguarded) => check.fail(
             "direct readers could read a pointer",
-            format!("Add this to the bucket's policy, or set guard = \"none\":\n{:#}", probe::guard_policy(prefix)),
+            format!("Set exclusive = true if every client goes through this cluster, or add this to the bucket's policy:\n{:#}", probe::guard_policy(prefix)),
         ),
         Err(Unsupported::Shown(fault)) => {
             check.fail(fault, "Writes go straight through here. Remove `stage`, or use another bucket or store.")

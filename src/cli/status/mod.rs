@@ -144,6 +144,9 @@ fn overview(node: &Status) -> Vec<String> {
             format!("pending writes: {count} ({bytes}), the oldest for {oldest}")
         }
     });
+    if staging.standby_writes > 0 {
+        lines.push(format!("copies of writes that other nodes move: {}", staging.standby_writes));
+    }
     if staging.kept_writes > 0 {
         lines.push(format!("kept in case their pointer lands or was renamed: {}", staging.kept_writes));
     }
@@ -151,7 +154,11 @@ fn overview(node: &Status) -> Vec<String> {
         lines.push(format!("disk stage: {} of {}", Size(staging.disk_used_bytes), Size(staging.disk_size_bytes)));
     }
     let staged = staging.rules.iter().filter(|rule| rule.is_staging);
-    lines.extend(staged.map(|rule| format!("rule {}: stages in {}", rule.prefix, rule.stage)));
+    lines.extend(staged.map(|rule| {
+        let copies =
+            if rule.copies > 1 { format!(", in {} copies with its peers", rule.copies) } else { String::new() };
+        format!("rule {}: stages in {}{copies}", rule.prefix, rule.stage)
+    }));
     lines
 }
 

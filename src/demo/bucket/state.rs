@@ -17,6 +17,8 @@ pub const DEFAULT_REGION: &str = "us-east-1";
 pub struct Behaviour {
     /// Writes and deletes go ahead whatever their conditions, as on Garage.
     pub ignores_write_conditions: bool,
+    /// The same for the writes to keys that begin with this.
+    pub ignores_conditions_under: Option<&'static str>,
     /// A write with `If-Match` creates a missing key, as on MinIO.
     pub if_match_creates: bool,
     /// `x-amz-checksum-*` values are stored unchecked, as on SeaweedFS.

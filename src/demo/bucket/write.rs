@@ -161,7 +161,8 @@ pub(super) fn commit(call: &Call, state: &mut State, mut object: Object) -> Outc
     let (now, behaviour) = (state.now(), state.behaviour.clone());
     let bucket = state.bucket(&call.bucket)?;
     let current = bucket.current(&call.key);
-    if !behaviour.ignores_write_conditions {
+    let is_exempt = behaviour.ignores_conditions_under.is_some_and(|prefix| call.key.starts_with(prefix));
+    if !behaviour.ignores_write_conditions && !is_exempt {
         match call.header("if-none-match") {
             Some("*") if current.is_some() => return Err(Failure::precondition_failed()),
             Some("*") | None => {}

@@ -204,11 +204,8 @@ impl S3Client {
 
     /// Also aborts an upload, given a target with its `uploadId`. What is already gone is no error.
     pub async fn delete(&self, target: &Target) -> Result<(), ClientError> {
-        let request = if let Some(id) = target.query.get("uploadId") {
-            let abort = Call::new(target, |s3, bucket, key| {
-                s3.abort_multipart_upload().bucket(bucket).key(key).upload_id(id).send()
-            });
-            abort.await?.request
+        let request = if target.query.has("uploadId") {
+            Self::abort_request(target).await?
         } else {
             let delete = Call::new(target, |s3, bucket, key| {
                 s3.delete_object().bucket(bucket).key(key).set_version_id(parameter(target, "versionId")).send()

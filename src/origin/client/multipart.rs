@@ -5,8 +5,9 @@ use bytes::Bytes;
 use http::{HeaderMap, Response};
 
 use crate::origin::client::{ClientError, S3Client, copy_source, parameter, part_number};
+use crate::origin::request::{OriginRequest, Payload};
 use crate::origin::sdk::Call;
-use crate::s3::{Algorithm, Checksum, HeadersExt, PartName, Target, multipart};
+use crate::s3::{Algorithm, Checksum, HeadersExt, PartName, S3Error, Target, multipart};
 
 /// The SDK's types for parts have these fields in common, but no trait.
 macro_rules! checksum_in {
@@ -77,6 +78,21 @@ impl S3Client {
             head,
             output.and_then(|output| output.e_tag).ok_or_else(|| ClientError::unreadable(ROOT))?,
         ))
+    }
+
+    /// Succeeds only on the store's own word that the upload is gone. A bare 404 may be a gateway's.
+    pub async fn abort_upload(&self, upload: &Target) -> Result<(), ClientError> {
+        match self.call(&Self::abort_request(upload).await?, Payload::EMPTY).await {
+            Err(error) if error.code().as_deref() == Some("NoSuchUpload") => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    pub(super) async fn abort_request(upload: &Target) -> Result<OriginRequest, S3Error> {
+        let abort = Call::new(upload, |s3, bucket, key| {
+            s3.abort_multipart_upload().bucket(bucket).key(key).set_upload_id(parameter(upload, "uploadId")).send()
+        });
+        Ok(abort.await?.request)
     }
 
     pub async fn list_parts(&self, upload: &Target) -> Result<Vec<PartName>, ClientError> {

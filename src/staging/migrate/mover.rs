@@ -11,15 +11,20 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use crate::clock;
-use crate::config::Bandwidth;
-use crate::origin::{Origin, Origins, S3Client, TrafficClass};
+use crate::config::{Bandwidth, Rules};
+use crate::live::Live;
+use crate::origin::{ClientError, Origin, Origins, S3Client, TrafficClass};
 use crate::s3::S3Error;
-use crate::staging::migrate::job::{Job, Step};
+use crate::staging::migrate::job::Job;
 use crate::staging::migrate::precache::Precacher;
+use crate::staging::migrate::progress::Activity;
 use crate::staging::migrate::rate_limiter::{Link, MovePriority, RateLimiter};
+use crate::staging::migrate::standby;
 use crate::staging::migrate::state::MoveState;
+use crate::staging::migrate::step::{Outcome, Step};
 use crate::staging::migrate::transfer::TransferError;
-use crate::staging::store::{StageError, StagedWrite, Store, WriteId};
+use crate::staging::migrate::turn::Turn;
+use crate::staging::store::{MoveReport, Record, StageError, StagedWrite, Store, WriteId};
 use crate::telemetry::metrics;
 
 /// Beyond this, writes go through.
@@ -27,6 +32,8 @@ const MAX_JOBS: usize = 10_000;
 const MAX_RUNNING: usize = 16;
 /// Awaited moves do not queue behind the others.
 const MAX_RUNNING_WITH_AWAITED: usize = 64;
+/// A flush from another node asks for its writes one by one, and in this time for all.
+const FLUSH_SPREAD: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(250);
 
 pub struct Mover {
@@ -34,22 +41,26 @@ pub struct Mover {
     /// Records that cannot be read, with the cause. Their data is never freed.
     unreadable: Mutex<BTreeMap<String, String>>,
     origins: Arc<Origins>,
+    rules: Live<Rules>,
     precacher: Precacher,
     link: Arc<Link>,
+    turns: Arc<Notify>,
     is_uncapped: AtomicBool,
     work: Notify,
-    /// Whenever a step has ended.
+    /// Whenever a step has ended, or has found that its write is no longer pending.
     pub stepped: Notify,
 }
 
 impl Mover {
-    pub fn new(origins: &Arc<Origins>, precacher: Precacher, bandwidth: Bandwidth) -> Arc<Self> {
+    pub fn new(origins: &Arc<Origins>, rules: &Live<Rules>, precacher: Precacher, bandwidth: Bandwidth) -> Arc<Self> {
         Arc::new(Self {
             jobs: Mutex::default(),
             unreadable: Mutex::default(),
             origins: origins.clone(),
+            rules: rules.clone(),
             precacher,
             link: Link::new(bandwidth),
+            turns: Arc::default(),
             is_uncapped: AtomicBool::new(false),
             work: Notify::new(),
             stepped: Notify::new(),
@@ -66,6 +77,21 @@ impl Mover {
 
     pub fn has(&self, id: &WriteId) -> bool {
         self.jobs.lock().contains_key(id)
+    }
+
+    pub fn job(&self, id: &WriteId) -> Option<Arc<Job>> {
+        self.jobs.lock().get(id).cloned()
+    }
+
+    pub fn report(&self, job: &Job) -> MoveReport {
+        let state = job.state();
+        MoveReport {
+            is_pending: state.is_pending(),
+            is_sending: job.progress.activity() > Activity::Idle && !job.progress.has_stalled(),
+            is_stuck: state.is_stuck() || job.stalls.is_stalled(),
+            is_leaving: self.is_uncapped.load(SeqCst),
+            record: state.record(),
+        }
     }
 
     pub fn is_full(&self) -> bool {
@@ -86,6 +112,19 @@ impl Mover {
         self.is_uncapped.store(is_uncapped, SeqCst);
     }
 
+    pub fn new_job(&self, store: &Arc<dyn Store>, record: Arc<Record>) -> Arc<Job> {
+        Job::new(StagedWrite { record, store: store.clone() }, &self.precacher.cluster)
+    }
+
+    /// Takes on a write that another node is about to commit. That node may not live to say that it has.
+    pub fn expect(&self, store: &Arc<dyn Store>, record: Record) {
+        let job = self.new_job(store, Arc::new(record));
+        job.state().begin_step();
+        job.state().stand_by(MovePriority::Background, clock::now());
+        self.insert(job);
+    }
+
+    /// Gives the job that the write has, which may be an earlier one.
     pub fn insert(&self, job: Arc<Job>) -> Arc<Job> {
         let job = self.jobs.lock().entry(job.write.record.id.clone()).or_insert(job).clone();
         self.work.notify_one();
@@ -94,8 +133,8 @@ impl Mover {
 
     /// The job for a write in `store`, if its record is still there.
     pub async fn adopt(&self, store: &Arc<dyn Store>, id: &WriteId) -> Result<Option<Arc<Job>>, StageError> {
-        if let Some(job) = self.jobs.lock().get(id) {
-            return Ok(Some(job.clone()));
+        if let Some(job) = self.job(id) {
+            return Ok(Some(job));
         }
         let name = format!("{} {}", store.name(), id.record_name());
         let record = store.load_record(id).await.inspect_err(|error| {
@@ -105,7 +144,7 @@ impl Mover {
         })?;
         self.unreadable.lock().remove(&name);
         let Some(record) = record else { return Ok(None) };
-        let job = Job::new(StagedWrite { record: Arc::new(record), store: store.clone() });
+        let job = self.new_job(store, Arc::new(record));
         job.reload_record().await;
         Ok(Some(self.insert(job)))
     }
@@ -116,9 +155,34 @@ impl Mover {
         self.work.notify_one();
     }
 
-    fn priority(&self, state: &MoveState) -> MovePriority {
+    /// As waiting callers and a shutdown make it.
+    fn demand(&self, state: &MoveState) -> MovePriority {
         let lowest = if self.is_uncapped.load(SeqCst) { MovePriority::Flushing } else { MovePriority::Background };
         state.priority(Instant::now()).min(lowest)
+    }
+
+    fn priority(&self, state: &MoveState) -> MovePriority {
+        self.demand(state).min(if state.is_at_risk { MovePriority::Flushing } else { MovePriority::Background })
+    }
+
+    /// A write follows those of its rule that were acknowledged before its commit began. It does not follow any that
+    /// are less urgent, nor any at all while a request waits for it.
+    fn turn(self: &Arc<Self>, job: &Arc<Job>) -> Turn {
+        let (rules, began) = (self.rules.load(), job.state().commit.start);
+        let rule_of = |job: &Job| &rules.for_object(&job.write.record.to.bucket, &job.write.record.to.key).prefix;
+        let mut earlier = self.jobs();
+        earlier.retain(|other| other.state().commit.end < began && rule_of(other) == rule_of(job));
+        let (mover, own) = (self.clone(), job.clone());
+        let in_line = move || {
+            let least_urgent = match &*own.state() {
+                state if mover.priority(state) == MovePriority::Awaited => return Vec::new(),
+                state if state.was_flushed_within(FLUSH_SPREAD) => MovePriority::Background,
+                state => mover.priority(state),
+            };
+            let is_ahead = |state: &MoveState| state.is_in_line() && mover.priority(state) <= least_urgent;
+            earlier.iter().filter(|other| is_ahead(&other.state())).map(|other| other.progress.clone()).collect()
+        };
+        Turn { own: job.progress.clone(), earlier: Arc::new(in_line), changed: self.turns.clone() }
     }
 
     pub async fn run(self: Arc<Self>) {
@@ -130,19 +194,20 @@ impl Mover {
                 let state = job.state();
                 let priority = self.priority(&state);
                 if state.is_due(priority, now) {
-                    due.push((priority, job.write.record.time, job.clone()));
+                    let limit = match priority {
+                        MovePriority::Awaited => MAX_RUNNING_WITH_AWAITED,
+                        MovePriority::Background if !state.is_standing_by && state.failure().is_none() => MAX_RUNNING,
+                        // The ordinary places may be held for hours by capped moves, or by those that follow this one.
+                        _ => 2 * MAX_RUNNING,
+                    };
+                    due.push((priority, state.commit.end, limit, job.clone()));
                 }
             }
-            due.sort_by_key(|(priority, time, _)| (*priority, *time));
-            for (priority, _, job) in due {
-                let limit = match priority {
-                    MovePriority::Awaited => MAX_RUNNING_WITH_AWAITED,
-                    // Capped moves may hold all the ordinary places for hours.
-                    MovePriority::Flushing => 2 * MAX_RUNNING,
-                    MovePriority::Background => MAX_RUNNING,
-                };
+            due.sort_by_key(|(priority, acknowledged, ..)| (*priority, *acknowledged));
+            for (.., limit, job) in due {
                 if running.len() < limit {
                     job.state().begin_step();
+                    job.progress.begin_try();
                     running.spawn(self.clone().step(job.clone()));
                 }
             }
@@ -156,24 +221,18 @@ impl Mover {
 
     async fn step(self: Arc<Self>, job: Arc<Job>) {
         let began = Instant::now();
-        let (mover, this_job) = (self.clone(), job.clone());
-        let priority = Arc::new(move || mover.priority(&this_job.state()));
-        job.sent.store(0, SeqCst);
-        let limiter = RateLimiter { link: self.link.clone(), priority, sent: job.sent.clone() };
-        let outcome = match self.origin_of(&job.write) {
-            Ok(origin) => {
-                let is_awaited = (limiter.priority)() == MovePriority::Awaited;
-                let class = if is_awaited { TrafficClass::Client } else { TrafficClass::Background };
-                class.scope(job.stalls.over(job.step(&S3Client::as_node(origin), limiter, &self.precacher))).await
-            }
-            Err(error) => Err(TransferError::Origin(error.into())),
-        };
-        if matches!(outcome, Ok(Step::Freed)) {
+        let outcome = self.try_step(&job).await;
+        job.progress.set(Activity::Idle);
+        if matches!(outcome, Ok(Outcome::Freed)) {
             tracing::debug!(object = %job.target(), "a staged write is done");
             self.jobs.lock().remove(&job.write.record.id);
         }
         let mut state = job.state();
         match outcome {
+            Ok(Outcome::StandingBy) => {
+                let demand = self.demand(&state);
+                state.stand_by(demand, clock::now());
+            }
             Ok(_) => state.park(began, clock::now()),
             Err(error) => {
                 metrics::MOVE_FAILURES.inc();
@@ -187,8 +246,23 @@ impl Mover {
         self.stepped.notify_waiters();
     }
 
+    async fn try_step(self: &Arc<Self>, job: &Arc<Job>) -> Result<Outcome, TransferError> {
+        let demand = self.demand(&job.state());
+        if standby::must_stand_by(job, demand).await {
+            return Ok(Outcome::StandingBy);
+        }
+        let client = S3Client::as_node(self.origin_of(&job.write).map_err(ClientError::from)?);
+        let (mover, this_job) = (self.clone(), job.clone());
+        let priority = Arc::new(move || mover.priority(&this_job.state()));
+        let limiter = RateLimiter { link: self.link.clone(), priority, progress: job.progress.clone() };
+        let step =
+            Step { job, client, limiter, turn: self.turn(job), precacher: &self.precacher, stepped: &self.stepped };
+        let class = if demand == MovePriority::Awaited { TrafficClass::Client } else { TrafficClass::Background };
+        class.scope(job.stalls.over(step.run())).await
+    }
+
     /// Another store's bucket of the same name would show no pointer, and the data would be freed.
-    fn origin_of(&self, write: &StagedWrite) -> Result<&Arc<Origin>, S3Error> {
+    pub fn origin_of(&self, write: &StagedWrite) -> Result<&Arc<Origin>, S3Error> {
         let to = &write.record.to;
         let origin = self.origins.for_bucket(&to.bucket).ok().filter(|origin| to.is(origin, &to.target()));
         origin.ok_or_else(|| {

@@ -1,8 +1,6 @@
 //! Shares the link among moves: a cap on their bandwidth and their parts in flight, which urgent moves pass.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -11,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::config::Bandwidth;
+use crate::staging::migrate::progress::Progress;
 use crate::staging::store::DataStream;
 use crate::telemetry::metrics;
 
@@ -51,8 +50,7 @@ impl Link {
 pub struct RateLimiter {
     pub link: Arc<Link>,
     pub priority: Arc<dyn Fn() -> MovePriority + Send + Sync>,
-    /// The bytes sent so far.
-    pub sent: Arc<AtomicU64>,
+    pub progress: Arc<Progress>,
 }
 
 impl RateLimiter {
@@ -69,17 +67,19 @@ impl RateLimiter {
 
     async fn until_priority_is_not(&self, priority: MovePriority) {
         while (self.priority)() == priority {
+            // To wait for the link is not to stall.
+            self.progress.add(0);
             tokio::time::sleep(POLL_PERIOD).await;
         }
     }
 
     pub fn throttle(&self, data: DataStream) -> DataStream {
-        let sent = self.sent.clone();
-        let data = data.inspect_ok(move |piece| {
-            sent.fetch_add(piece.len() as u64, Relaxed);
+        let progress = self.progress.clone();
+        let count = move |piece: &Bytes| {
+            progress.add(piece.len() as u64);
             metrics::MOVED_BYTES.inc_by(piece.len() as u64);
-        });
-        let Some(rate) = self.link.bytes_per_second else { return data.boxed() };
+        };
+        let Some(rate) = self.link.bytes_per_second else { return data.inspect_ok(count).boxed() };
         let limiter = self.clone();
         let steps = |piece: Bytes| {
             stream::iter(
@@ -95,7 +95,7 @@ impl RateLimiter {
                 Ok(step)
             }
         });
-        limited.boxed()
+        limited.inspect_ok(count).boxed()
     }
 
     async fn spend(&self, cost: Duration) {

@@ -1,8 +1,10 @@
 //! What is known of one staged write, and when its next step is due. It does no I/O.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::backoff::{self, Backoff};
+use crate::clock;
 use crate::staging::migrate::rate_limiter::MovePriority;
 use crate::staging::migrate::transfer::TransferError;
 use crate::staging::store::{MoveRecord, StageError};
@@ -13,6 +15,11 @@ const MAX_URGENT_PAUSE: Duration = Duration::from_secs(2);
 /// How often a commit that may land yet is looked for. What is only kept can wait longer.
 const UNSETTLED_PAUSE: Duration = Duration::from_secs(10);
 const KEPT_PAUSE: Duration = Duration::from_secs(600);
+/// How often a holder that stands by looks at the one that moves.
+const STANDBY_PAUSE: Duration = Duration::from_secs(5);
+const URGENT_STANDBY_PAUSE: Duration = Duration::from_secs(1);
+/// A move counts as stuck once it has failed this often in a row.
+const STUCK_AFTER_FAILURES: u32 = 3;
 
 /// What the writer knows of its commit.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,6 +79,8 @@ enum Demand {
     #[default]
     None,
     FlushingUntil(Instant),
+    /// By another node, which cannot say when it has stopped waiting.
+    Flushed,
     Awaited,
 }
 
@@ -94,7 +103,6 @@ pub struct Failure {
     backoff: Backoff,
 }
 
-#[derive(Default)]
 pub struct MoveState {
     phase: Phase,
     retention: Retention,
@@ -105,7 +113,40 @@ pub struct MoveState {
     parked_at: Option<Instant>,
     /// In Unix seconds.
     vanished_at: Option<u64>,
+    /// The pointer is gone for good, and only the cache and the freeing are left.
+    is_replaced: bool,
     pub origin_upload_id: Option<String>,
+    /// When its commit began and ended, as far as this node knows. They give the order of the moves.
+    pub commit: Range<Instant>,
+    /// When a flush first asked for it.
+    flushed_at: Option<Instant>,
+    /// Another holder moves it.
+    pub is_standing_by: bool,
+    pub mover_heard_at: Instant,
+    /// A holder has failed, so the move does not keep to the cap.
+    pub is_at_risk: bool,
+}
+
+impl MoveState {
+    pub fn new(is_standing_by: bool) -> Self {
+        let now = clock::now();
+        Self {
+            phase: Phase::default(),
+            retention: Retention::default(),
+            demand: Demand::default(),
+            schedule: Schedule::default(),
+            failure: None,
+            parked_at: None,
+            vanished_at: None,
+            is_replaced: false,
+            origin_upload_id: None,
+            commit: now..now,
+            flushed_at: None,
+            is_standing_by,
+            mover_heard_at: now,
+            is_at_risk: false,
+        }
+    }
 }
 
 /// The write's progress.
@@ -113,7 +154,7 @@ impl MoveState {
     pub fn advance(&mut self, event: Event) {
         self.phase = self.phase.next(event);
         if matches!(event, Event::PointerSeen) {
-            (self.parked_at, self.vanished_at) = (None, None);
+            (self.parked_at, self.vanished_at, self.is_replaced) = (None, None, false);
         }
     }
 
@@ -125,6 +166,29 @@ impl MoveState {
             self.retention = Retention::Free;
         }
         self.parked_at = None;
+        self.note_acknowledged();
+    }
+
+    pub fn note_acknowledged(&mut self) {
+        self.commit.end = clock::now().max(self.commit.start);
+    }
+
+    pub fn note_replaced(&mut self) {
+        self.is_replaced = true;
+    }
+
+    pub fn is_replaced(&self) -> bool {
+        self.is_replaced || self.is_freed()
+    }
+
+    /// Its pointer is not at the origin, but may land or may have been renamed.
+    pub fn is_kept(&self) -> bool {
+        self.parked_at.is_some() && !self.is_replaced()
+    }
+
+    /// Whether later moves wait for it.
+    pub fn is_in_line(&self) -> bool {
+        self.is_pending() && self.phase < Phase::Moved && !self.is_standing_by && !self.is_stuck()
     }
 
     pub fn is_settled(&self) -> bool {
@@ -141,7 +205,7 @@ impl MoveState {
 
     /// Whether a pointer at the origin may depend on it.
     pub fn is_pending(&self) -> bool {
-        self.parked_at.is_none() && !self.is_freed()
+        self.parked_at.is_none() && !self.is_replaced()
     }
 
     pub fn was_parked_since(&self, moment: Instant) -> bool {
@@ -188,18 +252,39 @@ impl MoveState {
     /// Says whether that calls for a step now.
     pub fn set_awaited(&mut self) -> bool {
         let is_news = !matches!(std::mem::replace(&mut self.demand, Demand::Awaited), Demand::Awaited);
+        self.calls_for_step(is_news)
+    }
+
+    /// The same for another node's flush.
+    pub fn set_flushed(&mut self) -> bool {
+        let is_news = !matches!(self.demand, Demand::Awaited | Demand::Flushed);
+        if is_news {
+            self.demand = Demand::Flushed;
+            self.flushed_at.get_or_insert_with(Instant::now);
+        }
+        self.calls_for_step(is_news)
+    }
+
+    fn calls_for_step(&self, is_news: bool) -> bool {
         matches!(self.schedule, Schedule::Due | Schedule::DueAt(_)) && (is_news || self.parked_at.is_some())
     }
 
     pub fn set_flushing_until(&mut self, until: Instant) {
-        if !matches!(self.demand, Demand::Awaited) {
+        if !matches!(self.demand, Demand::Awaited | Demand::Flushed) {
             self.demand = Demand::FlushingUntil(until);
+            self.flushed_at.get_or_insert_with(Instant::now);
         }
     }
 
+    pub fn was_flushed_within(&self, period: Duration) -> bool {
+        self.flushed_at.is_some_and(|at| at.elapsed() < period)
+    }
+
+    /// As those who wait for it make it.
     pub fn priority(&self, now: Instant) -> MovePriority {
         match self.demand {
             Demand::Awaited => MovePriority::Awaited,
+            Demand::Flushed => MovePriority::Flushing,
             Demand::FlushingUntil(until) if now < until => MovePriority::Flushing,
             _ => MovePriority::Background,
         }
@@ -232,6 +317,13 @@ impl MoveState {
         self.end_step(now + if self.is_settled() { KEPT_PAUSE } else { UNSETTLED_PAUSE });
     }
 
+    /// Also for a write whose commit is still to come.
+    pub fn stand_by(&mut self, priority: MovePriority, now: Instant) {
+        // The other holder takes the pointer to be there.
+        self.parked_at = None;
+        self.end_step(now + if priority == MovePriority::Background { STANDBY_PAUSE } else { URGENT_STANDBY_PAUSE });
+    }
+
     /// Gives how many steps in a row have failed.
     pub fn fail(&mut self, error: &TransferError, priority: MovePriority, now: Instant) -> u32 {
         let (count, mut backoff) =
@@ -249,6 +341,10 @@ impl MoveState {
 
     pub fn failure(&self) -> Option<&Failure> {
         self.failure.as_ref()
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.failure().is_some_and(|failure| failure.lost.is_some() || failure.count >= STUCK_AFTER_FAILURES)
     }
 
     pub fn check_not_lost(&self) -> Result<(), StageError> {

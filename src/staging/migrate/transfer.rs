@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use crate::origin::{ClientError, OriginRequest, Payload, S3Client};
 use crate::s3::{HeadersExt, PartName, S3Error, Target, headers, same_etag, sigv4, to_base64};
 use crate::staging::migrate::rate_limiter::RateLimiter;
+use crate::staging::migrate::turn::Turn;
 use crate::staging::store::{Part, StageError, Store};
 use crate::{backoff, faults};
 
@@ -38,16 +39,22 @@ pub struct Transfer {
     client: S3Client,
     store: Arc<dyn Store>,
     limiter: Option<RateLimiter>,
+    turn: Option<Turn>,
 }
 
 impl Transfer {
     /// At full speed, for a client that waits.
     pub fn new(client: S3Client, store: &Arc<dyn Store>) -> Self {
-        Self { client, store: store.clone(), limiter: None }
+        Self { client, store: store.clone(), limiter: None, turn: None }
     }
 
     pub(super) fn limited(self, limiter: RateLimiter) -> Self {
         Self { limiter: Some(limiter), ..self }
+    }
+
+    /// For a PUT of a whole object.
+    pub(super) fn in_turn(self, turn: Turn) -> Self {
+        Self { turn: Some(turn), ..self }
     }
 
     /// Sends the part, once, as the body of `request`.
@@ -63,10 +70,14 @@ impl Transfer {
             request.headers.set(checksum.algorithm.header(), &checksum.value);
         }
         let mut data = self.store.read_data(part, 0..part.size);
-        let mut _permit = None;
+        let mut permit = None;
         if let Some(limiter) = &self.limiter {
-            _permit = limiter.permit().await;
+            permit = limiter.permit().await;
             data = limiter.throttle(data);
+        }
+        if let Some(turn) = &self.turn {
+            turn.note_started();
+            data = turn.hold_tail(data, part.size, permit.take());
         }
         let failure = Arc::new(Mutex::new(None));
         let failing = failure.clone();

@@ -1,65 +1,35 @@
 //! The Complete of a staged multipart upload.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
 use http::{HeaderMap, Response, StatusCode, header};
 
 use crate::auth::Upload;
-use crate::clock;
 use crate::origin::{ClientError, Payload, max_object_bytes};
 use crate::s3::{
     Algorithm, Checksum, HeadersExt, MAX_PARTS, MIN_PART_BYTES, PartName, Reply, S3Error, check_length, collect,
     encode_path, fingerprint, headers, multipart, once, same_etag, xml, xml_reply,
 };
-use crate::staging::commit::{Outcome, commit};
+use crate::staging::commit::{Draft, Outcome, commit, to_its_end};
 use crate::staging::lookup::KeyState;
 use crate::staging::migrate::transfer::Transfer;
 use crate::staging::multipart::upload::{OpenUpload, locate, no_such_upload, redirected};
 use crate::staging::request::WriteRequest;
 use crate::staging::rule_probe::Plan;
-use crate::staging::store::{Part, Record, StagedWrite, sums};
+use crate::staging::store::Part;
 use crate::staging::write_through::WriteThroughReason;
 use crate::staging::{admit, ordering};
-use crate::telemetry::trace;
 
 /// Ten thousand parts, each with a checksum.
 const MAX_DOCUMENT_BYTES: usize = 4 << 20;
-/// Longer, and the reply begins with spaces, as on Amazon S3. pyarrow gives up after 9 s of silence.
-const QUIET_PERIOD: Duration = Duration::from_secs(5);
-const SPACE_PERIOD: Duration = Duration::from_millis(500);
 
 pub async fn serve(incoming: &WriteRequest, upload: Upload) -> Result<Reply, S3Error> {
     check_length(upload.length, MAX_DOCUMENT_BYTES)?;
     let (incoming, document) = (incoming.clone(), collect(upload.body, MAX_DOCUMENT_BYTES).await?);
     xml::check_bounds(&document, "Part", MAX_PARTS as usize)?;
-    // A task of its own, so that the mover hears of the commit even if the client hangs up.
-    let mut task =
-        tokio::spawn(trace::carry(async move { complete(&incoming, document).await.or_else(ClientError::into_reply) }));
-    let broken_off = |_| Err(S3Error::internal("The Complete was broken off."));
-    if let Ok(ended) = tokio::time::timeout(QUIET_PERIOD, &mut task).await {
-        return ended.unwrap_or_else(broken_off);
-    }
-    let rest = stream::unfold(Some(task), move |task| async move {
-        let mut task = task?;
-        let Ok(ended) = tokio::time::timeout(SPACE_PERIOD, &mut task).await else {
-            return Some((Ok(Bytes::from_static(b" ")), Some(task)));
-        };
-        let document = async { collect(ended.unwrap_or_else(broken_off)?.into_body(), MAX_DOCUMENT_BYTES).await };
-        let mut document = document.await.unwrap_or_else(|error| error.element("").into());
-        if !xml::is_error(&document) && xml::text(&document, "ETag").is_none() {
-            document = S3Error::internal("The origin's reply to the Complete cannot be read.").element("").into();
-        }
-        let declaration =
-            memchr::memmem::find(&document, b"?>").filter(|_| document.trim_ascii_start().starts_with(b"<?"));
-        Some((Ok(document.slice(declaration.map_or(0, |end| end + 2)..)), None))
-    });
-    let mut reply = Reply::new(once(xml::DECLARATION.into()).chain(rest).boxed());
-    reply.headers_mut().set(header::CONTENT_TYPE, "application/xml");
-    Ok(reply)
+    incoming.keep_alive.start();
+    to_its_end(async move { complete(&incoming, document).await.or_else(ClientError::into_reply) }).await
 }
 
 async fn complete(incoming: &WriteRequest, document: Bytes) -> Result<Reply, ClientError> {
@@ -191,6 +161,10 @@ async fn plan_for(incoming: &WriteRequest, open: &OpenUpload, parts: &[Part]) ->
     let to = &open.record.to;
     let plan = incoming.staging.plan(incoming.staging.rules.load_full().for_object(&to.bucket, &to.key)).await?;
     admit::check_headers(incoming)?;
+    // The upload may be older than the rule.
+    if !open.store.is_bucket() && open.store.holders().len() < plan.rule().stage_copies() {
+        return Err(WriteThroughReason::Copies);
+    }
     // Stores differ on gaps between checksummed parts, and on a checksum that the Create did not announce.
     let is_doubtful = match to.algorithm() {
         Some(_) => parts.iter().zip(1..).any(|(part, number)| part.number != number),
@@ -215,21 +189,11 @@ async fn commit_parts(
     named: &[PartName],
 ) -> Result<Staged, ClientError> {
     let permit = admit::recent_permit(incoming, open.record.to.header_map()).await?;
-    let recorded_at = clock::now();
-    let record = Record {
-        id: incoming.staging.new_write_id(&open.group),
-        to: open.record.to.clone(),
-        size: parts.iter().map(|part| part.size).sum(),
-        etag: multipart::etag_of_parts(parts.iter().map(|part| part.etag.as_str())).unwrap_or_default(),
-        checksum,
-        is_multipart: true,
-        guard: plan.guard,
-        time: permit.origin_time(),
-        parts: sums::fit_in_record(parts),
-    };
-    let write = StagedWrite { record: Arc::new(record), store: open.store.clone() };
-    let (commit, outcome) = commit(incoming, plan, &write, recorded_at).await;
-    incoming.staging.submit(write.clone(), commit).await;
+    let (store, group, to) = (open.store.clone(), open.group.clone(), open.record.to.clone());
+    let draft = Draft { store, group, to, parts, checksum, is_multipart: true, has_upload: true, permit };
+    let (tried, outcome) = commit(incoming, plan, draft).await;
+    tried.submit(incoming).await;
+    let write = &tried.write;
     let is_own = |state: &KeyState| matches!(state, KeyState::Pointer(pointer, _) if pointer.id.group() == open.group);
     Ok(match outcome? {
         Outcome::Done(landed) => {

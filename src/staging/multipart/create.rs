@@ -14,14 +14,14 @@ pub async fn serve(incoming: &WriteRequest, rule: &Rule) -> Result<Reply, WriteT
         return Err(WriteThroughReason::Header);
     }
     let (_, trial) = admit::ask_origin(incoming, &plan, &to).await?;
-    let (store, group) = (plan.store(), Group::random());
-    if !store.reserve(&group.new_data_name(0), 0).await {
-        return Err(WriteThroughReason::Full);
-    }
+    let group = Group::random();
+    let store = incoming.staging.place(&plan, &group.new_data_name(0), 0).await?;
+    admit::check_room_for_pointer(&to, &plan, &store)?;
     let id = UploadId { stage: store.name().to_owned(), group };
     let fields = [("Bucket", to.bucket.as_str()), ("Key", &to.key), ("UploadId", &id.to_string())]
         .map(|(name, text)| xml::element(name, text));
-    if let Err(error) = store.save(&id.group.upload_name(), &UploadRecord { to, origin_upload_id: None }).await {
+    let record = UploadRecord { to, origin_upload_id: None, stage: store.mirror_name() };
+    if let Err(error) = store.save(&id.group.upload_name(), &record).await {
         plan.stop(error.to_string());
         return Err(WriteThroughReason::Unsupported);
     }

@@ -10,8 +10,8 @@ use crate::auth::Upload;
 use crate::faults;
 use crate::origin::ClientError;
 use crate::s3::{
-    Algorithm, Checksum, HeadersExt, MAX_PART_BYTES, MAX_PARTS, Reply, S3Error, Target, empty_reply, headers, number,
-    to_base64,
+    Algorithm, ByteStream, Checksum, HeadersExt, MAX_PART_BYTES, MAX_PARTS, Reply, S3Error, Target, empty_reply,
+    headers, number, to_base64,
 };
 use crate::staging::admit;
 use crate::staging::multipart::upload::OpenUpload;
@@ -21,10 +21,10 @@ use crate::staging::store::Part;
 use crate::staging::write_through::WriteThroughReason;
 
 pub struct Admitted {
-    open: OpenUpload,
-    number: u32,
-    size: u64,
-    data_name: String,
+    pub open: OpenUpload,
+    pub number: u32,
+    pub size: u64,
+    pub data_name: String,
 }
 
 /// Where a part goes.
@@ -77,7 +77,7 @@ async fn reserve(
     checksums: Vec<Algorithm>,
     data_name: &str,
 ) -> Result<u64, WriteThroughReason> {
-    // The origin copies within itself, where a stage would have the data cross the link twice.
+    // Its source is no pending write. The origin copies within itself, where a stage would fetch and send the data.
     if incoming.call.headers.contains_key(headers::COPY_SOURCE) {
         return Err(WriteThroughReason::PartCopy);
     }
@@ -99,20 +99,27 @@ pub async fn stage(incoming: &WriteRequest, admitted: Admitted, upload: Upload) 
     let Admitted { open, number, size, data_name: data } = admitted;
     // The move needs the upload's kind of checksum for each part, also where the client gives none.
     let lacking = open.record.to.algorithm().filter(|_| admit::stated_algorithms(incoming, &upload).is_empty());
-    let hasher = Arc::new(Mutex::new(lacking.map(Algorithm::hasher)));
-    let hashing = hasher.clone();
-    let body = upload.body.inspect_ok(move |piece| hashing.lock().iter_mut().for_each(|hasher| hasher.update(piece)));
-    let stored = receive(&*open.store, &data, size, body.boxed(), upload.content_md5).await?;
+    let (body, computed) = with_checksum(upload.body, lacking);
+    let stored = receive(&*open.store, &data, size, body, upload.content_md5).await?;
     faults::crash_point("data_stored");
-    let computed = lacking
-        .zip(hasher.lock().take())
-        .map(|(algorithm, hasher)| Checksum { algorithm, value: to_base64(&hasher.digest()) });
     let checksum =
-        computed.or_else(|| admit::checksum_in_headers(incoming)).or_else(|| upload.trailer.get()?.checked());
-    let part = Part { number, size, etag: stored.etag, checksum, data, sums: stored.sums };
+        computed().or_else(|| admit::checksum_in_headers(incoming)).or_else(|| upload.trailer.get()?.checked());
+    let part = Part { number, size, etag: stored.etag, checksum, data, sums: stored.sums, label: None };
     open.store.save(&open.group.part_name(number), &part).await?;
     let mut reply = empty_reply();
     reply.headers_mut().set(header::ETAG, &part.etag);
     part.checksum.iter().for_each(|checksum| reply.headers_mut().set(checksum.algorithm.header(), &checksum.value));
     Ok(reply)
+}
+
+/// The same bytes, and a way to learn their checksum afterwards.
+pub fn with_checksum(
+    body: ByteStream,
+    algorithm: Option<Algorithm>,
+) -> (ByteStream, impl FnOnce() -> Option<Checksum>) {
+    let hasher = Arc::new(Mutex::new(algorithm.map(Algorithm::hasher)));
+    let hashing = hasher.clone();
+    let body = body.inspect_ok(move |piece| hashing.lock().iter_mut().for_each(|hasher| hasher.update(piece)));
+    let checksum = move || Some(Checksum { algorithm: algorithm?, value: to_base64(&hasher.lock().take()?.digest()) });
+    (body.boxed(), checksum)
 }

@@ -40,7 +40,10 @@ impl OpenUpload {
     pub async fn load(incoming: &WriteRequest) -> Result<Option<Self>, ClientError> {
         let (store, group) = locate(incoming)?;
         let record = store.load::<UploadRecord>(&group.upload_name()).await.map_err(S3Error::from)?;
-        let Some(mut record) = record.filter(|record| record.to.is(&incoming.origin, &incoming.call.target)) else {
+        let is_meant = |record: &UploadRecord| {
+            record.to.is(&incoming.origin, &incoming.call.target) && record.stage == store.mirror_name()
+        };
+        let Some(mut record) = record.filter(is_meant) else {
             return Ok(None);
         };
         record.origin_upload_id = record.origin_upload_id.or_else(|| incoming.staging.recent.handed_over.get(&group));

@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use crate::metadata::effect::Effect;
 use crate::metadata::fence::Fence;
 use crate::origin::{OriginRequest, Payload, SendError, SendErrorKind};
-use crate::s3::{Operation, Reply, collect, headers, once};
+use crate::s3::{Operation, Reply, collect, headers, once, xml};
 use crate::staging::request::WriteRequest;
 use crate::telemetry::trace;
 
@@ -45,6 +45,7 @@ impl WriteRequest {
         request: OriginRequest,
         payload: Payload,
     ) -> Result<Reply, SendError> {
+        let mut origin_fence = self.fence_origin(effect).await?;
         let (incoming, fence, earlier) = (self.clone(), self.fence(effect), self.staging.earlier_writes(effect.keys()));
         let sending = async move {
             let document = if let Payload::Bytes(bytes) = &payload { bytes.clone() } else { Default::default() };
@@ -55,20 +56,25 @@ impl WriteRequest {
                 }
                 sent => sent?,
             };
-            let call = &incoming.call;
+            let (call, in_doubt) = (&incoming.call, |error| SendError { error, kind: SendErrorKind::MayLand });
             if reply.status() == 200 && call.operation == Operation::DeleteObjects {
                 let (head, body) = reply.into_parts();
-                let body = collect(body, MAX_DELETE_REPLY_BYTES).await;
-                let body = body.map_err(|error| SendError { error, kind: SendErrorKind::MayLand })?;
+                let body = collect(body, MAX_DELETE_REPLY_BYTES).await.map_err(in_doubt)?;
                 let done = Effect::of_delete_objects(&call.target.bucket, &document, &body);
                 let changes: HashSet<_> = done.changes(&incoming.origin).into_iter().collect();
                 earlier.only_at(done.keys()).supersede();
                 fence.lift_for(|change| changes.contains(change));
+                if let Some(origin_fence) = origin_fence.as_mut().filter(|_| !xml::is_error(&body)) {
+                    let deleted: HashSet<_> = done.keys().iter().map(|it| it.with_slashes().resolved().key).collect();
+                    origin_fence.keys.retain(|key| matches!(done, Effect::Bucket(_)) || deleted.contains(&key.key));
+                    origin_fence.confirm(None).await.map_err(in_doubt)?;
+                }
                 return Ok(Reply::from_parts(head, once(body)));
             }
             if reply.status().is_success() {
                 earlier.supersede();
             }
+            let reply = incoming.confirm(origin_fence.as_ref(), reply).await.map_err(in_doubt)?;
             // A Complete or a copy answers 200 at once, and is done only when its body ends.
             let may_be_running = call.method == Method::POST || call.headers.contains_key(headers::COPY_SOURCE);
             if may_be_running && reply.status() == 200 && !reply.headers().contains_key(header::CONTENT_LENGTH) {

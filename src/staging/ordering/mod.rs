@@ -1,6 +1,7 @@
 //! Sends a call to the origin in order with the pending writes that it touches, and with the cache.
 
 pub mod copy;
+pub mod exclusive;
 pub mod fenced;
 pub mod pending;
 

@@ -16,8 +16,8 @@ use serde::de::IgnoredAny;
 
 use crate::origin::{ClientError, Origins, Payload, S3Client};
 use crate::s3::{
-    Algorithm, ByteStream, Hasher, Prefix, S3Error, Target, collect, etag_of_bytes, headers, once, same_etag, sigv4,
-    to_base64,
+    Algorithm, ByteStream, Hasher, HeadersExt, Prefix, S3Error, Target, collect, encode_path, etag_of_bytes, headers,
+    once, same_etag, sigv4, to_base64,
 };
 use crate::staging::store::bucket_read::{self, is_from_store, md5_in};
 use crate::staging::store::error::StageError;
@@ -200,6 +200,14 @@ impl Store for BucketStore {
         };
         self.delete(name).await?;
         Err(self.failed(fault))
+    }
+
+    async fn link_data(&self, part: &Part, name: &str) -> Result<(), StageError> {
+        let (from, mut source) = (self.target(&part.data), HeaderMap::new());
+        source.set(headers::COPY_SOURCE, format!("{}/{}", from.bucket, encode_path(&from.key)));
+        let copied = self.client.copy(&self.target(name), source).await.map_err(|error| self.failed(error))?;
+        let is_same = copied.body().as_ref().is_some_and(|etag| same_etag(etag, &part.etag));
+        is_same.then_some(()).ok_or_else(|| self.failed("a copy within it has another ETag"))
     }
 
     fn read_data(&self, part: &Part, range: Range<u64>) -> DataStream {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Context;
 use async_trait::async_trait;
@@ -19,13 +19,13 @@ use parking_lot::Mutex;
 
 use crate::disk::{CheckedFile, CheckedWriter, DIRECT_ALIGNMENT, Disk, Engine, FileError, folder};
 use crate::faults;
-use crate::hashing::Md5Pool;
+use crate::hashing::{Md5, Md5Pool};
 use crate::net::memory_budget;
 use crate::s3::ByteStream;
 use crate::s3::stream::aligned;
 use crate::staging::store::error::StageError;
 use crate::staging::store::names::{self, DATA, FOLDERS};
-use crate::staging::store::records::Part;
+use crate::staging::store::records::{Part, Record};
 use crate::staging::store::{DISK_NAME_PREFIX, DataStream, Entry, Location, Store, Stored};
 use crate::telemetry::metrics;
 
@@ -133,13 +133,44 @@ impl DiskStore {
         }
     }
 
+    async fn write_data(
+        &self,
+        name: &str,
+        size: u64,
+        body: ByteStream,
+        mut md5: Option<&mut Md5<'_>>,
+    ) -> Result<(), StageError> {
+        let (to, mut temporary) = (self.path_of(name)?, self.temporary());
+        self.space.lock().set(name, Some(size));
+        temporary.claim = Some(name);
+        let failed = |error| self.failed(error);
+        let mut writer = CheckedWriter::create(&self.disk, temporary.path.clone(), size).await.map_err(failed)?;
+        writer.bypass_page_cache();
+        let mut body = aligned(body, DIRECT_ALIGNMENT, write_len);
+        while let Some(piece) = body.try_next().await.map_err(StageError::Body)? {
+            if let Some(md5) = &mut md5 {
+                md5.update(piece.clone()).await;
+            }
+            writer.append(vec![piece]).await.map_err(failed)?;
+        }
+        let file = writer.seal(name.as_bytes()).await.map_err(failed)?;
+        if !faults::is_on("mutant_no_data_sync") {
+            file.sync().await.map_err(failed)?;
+        }
+        self.publish(temporary.path.clone(), to).await.map_err(failed)?;
+        temporary.claim = None;
+        Ok(())
+    }
+
     /// Gives a synced file its name, for good.
     async fn publish(&self, from: PathBuf, to: PathBuf) -> io::Result<()> {
-        let rename = move || {
-            std::fs::rename(from, &to)?;
-            File::open(to.parent().unwrap_or(&to))
-        };
-        let folder = Arc::new(self.disk.run(rename).await?);
+        let folder = to.parent().unwrap_or(&to).to_owned();
+        self.disk.run(move || std::fs::rename(from, to)).await?;
+        self.sync_folder(folder).await
+    }
+
+    async fn sync_folder(&self, path: PathBuf) -> io::Result<()> {
+        let folder = Arc::new(self.disk.run(move || File::open(path)).await?);
         if faults::is_on("mutant_no_folder_sync") { Ok(()) } else { self.disk.sync(&folder).await }
     }
 }
@@ -256,31 +287,44 @@ impl Store for DiskStore {
     }
 
     async fn put_data(&self, name: &str, size: u64, body: ByteStream) -> Result<Stored, StageError> {
-        let (to, mut temporary) = (self.path_of(name)?, self.temporary());
-        self.space.lock().set(name, Some(size));
-        temporary.claim = Some(name);
-        let failed = |error| self.failed(error);
-        let mut writer = CheckedWriter::create(&self.disk, temporary.path.clone(), size).await.map_err(failed)?;
-        writer.bypass_page_cache();
-        let (mut md5, mut body) = (self.md5.hasher(), aligned(body, DIRECT_ALIGNMENT, write_len));
-        while let Some(piece) = body.try_next().await.map_err(StageError::Body)? {
-            md5.update(piece.clone()).await;
-            writer.append(vec![piece]).await.map_err(failed)?;
+        let mut md5 = self.md5.hasher();
+        self.write_data(name, size, body, Some(&mut md5)).await?;
+        Ok(Stored { etag: format!("\"{}\"", hex::encode(md5.finish().await)), sums: String::new() })
+    }
+
+    async fn put_copy(&self, name: &str, size: u64, body: ByteStream) -> Result<(), StageError> {
+        self.write_data(name, size, body, None).await
+    }
+
+    async fn link_data(&self, part: &Part, name: &str) -> Result<(), StageError> {
+        let (from, to) = (self.path_of(&part.data)?, self.path_of(name)?);
+        // A sweep goes by the date, and would take old data without a record for a leftover.
+        let link = move || {
+            File::open(&from)?.set_modified(SystemTime::now())?;
+            std::fs::hard_link(from, to)
+        };
+        self.disk.run(link).await.map_err(|error| self.failed(error))?;
+        self.space.lock().set(name, Some(part.size));
+        self.sync_folder(self.dir.join(DATA)).await.map_err(|error| self.failed(error))
+    }
+
+    async fn confirm(&self, record: &Record) -> Result<(), StageError> {
+        // A disk that began to drain before it had the record may already count as empty.
+        if !self.reserve(&record.id.record_name(), 0).await {
+            return Err(StageError::Unavailable(format!("{} takes no new writes", self.name)));
         }
-        let md5 = md5.finish();
-        let file = writer.seal(name.as_bytes()).await.map_err(failed)?;
-        if !faults::is_on("mutant_no_data_sync") {
-            file.sync().await.map_err(failed)?;
-        }
-        self.publish(temporary.path.clone(), to).await.map_err(failed)?;
-        temporary.claim = None;
-        Ok(Stored { etag: format!("\"{}\"", hex::encode(md5.await)), sums: String::new() })
+        let paths = record.parts.iter().map(|part| self.path_of(&part.data)).collect::<Result<Vec<_>, _>>()?;
+        let look = move || paths.iter().try_for_each(|path| path.metadata().map(drop));
+        // A process that was killed may have named a file and not synced its folder.
+        let confirmed = async { self.disk.run(look).await.and(self.sync_folder(self.dir.join(DATA)).await) };
+        confirmed.await.map_err(|error| self.failed(error))
     }
 
     fn read_data(&self, part: &Part, range: Range<u64>) -> DataStream {
         let (disk, path, name, size) = (self.disk.clone(), self.path_of(&part.data), part.data.clone(), part.size);
+        let label = part.label.clone().unwrap_or_else(|| name.clone());
         let opened = async move {
-            let (path, label) = (path?, name.clone());
+            let path = path?;
             let failed = move |error| match error {
                 FileError::Io(error) => StageError::Unavailable(format!("{name}: {error}")),
                 error => StageError::Lost(format!("{name}: {error}")),

@@ -16,6 +16,19 @@ pub enum StageError {
     Body(S3Error),
 }
 
+impl StageError {
+    /// For a call that has failed at every holder. Data is lost only if it is lost at each.
+    pub fn of_all(failures: &[Self]) -> Self {
+        let cause = |failure: &Self| match failure {
+            Self::Lost(cause) | Self::Unavailable(cause) | Self::Throttled(cause) => cause.clone(),
+            Self::Body(error) => error.to_string(),
+        };
+        let causes = failures.iter().map(cause).collect::<Vec<_>>().join("; ");
+        let is_lost = !failures.is_empty() && failures.iter().all(|failure| matches!(failure, Self::Lost(_)));
+        if is_lost { Self::Lost(causes) } else { Self::Unavailable(causes) }
+    }
+}
+
 impl From<StageError> for S3Error {
     fn from(error: StageError) -> Self {
         match error {

@@ -1,10 +1,12 @@
-//! What a stage can do, be it a bucket, this node's disk or a peer's.
+//! What a stage can do, be it a bucket, this node's disk, a peer's, or several disks as one.
 
 pub mod bucket;
 pub mod bucket_read;
 pub mod disk;
 pub mod error;
+pub mod hand_over;
 pub mod lifecycle;
+pub mod mirror;
 pub mod names;
 pub mod peer_disk;
 pub mod records;
@@ -21,15 +23,16 @@ use futures_util::{StreamExt, TryStreamExt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Peer;
 use crate::s3::ByteStream;
 
 pub use bucket::BucketStore;
 pub use disk::DiskStore;
 pub use error::StageError;
-pub use names::{DATA, Group, MOVES, PARTS, UPLOADS, UploadId, WRITES, WriteId};
+pub use hand_over::{HandOver, MoveReport, Purpose};
+pub use mirror::Mirror;
+pub use names::{DATA, Group, LEASES, MOVES, PARTS, UPLOADS, UploadId, WRITES, WriteId};
 pub use peer_disk::{Call, DiskCall, PeerDisk, Receipt, summed};
-pub use records::{Destination, MoveRecord, Part, Record, UploadRecord};
+pub use records::{Destination, Lease, MoveRecord, Part, Record, UploadRecord};
 
 /// A disk stage is named by this and its node's name.
 pub const DISK_NAME_PREFIX: &str = "disk:";
@@ -60,7 +63,9 @@ pub enum Location<'a> {
     Bucket,
     OwnDisk,
     /// That peer moves its writes.
-    Peer(&'a Arc<Peer>),
+    Peer(&'a PeerDisk),
+    /// The first of these disks' nodes that is up moves its writes.
+    Mirror(&'a [Arc<dyn Store>]),
 }
 
 /// Names are those of `names.rs`. What is put is durable, and seen by every later call, once the put returns.
@@ -87,6 +92,19 @@ pub trait Store: Send + Sync {
     /// Leaves nothing behind unless `body` gives exactly `size` bytes and no error.
     async fn put_data(&self, name: &str, size: u64, body: ByteStream) -> Result<Stored, StageError>;
 
+    /// The same for a further copy on a disk, which needs no MD5.
+    async fn put_copy(&self, name: &str, size: u64, body: ByteStream) -> Result<(), StageError> {
+        self.put_data(name, size, body).await.map(drop)
+    }
+
+    /// Gives the part's bytes a second name, which outlives the first, without passing them through the node.
+    async fn link_data(&self, part: &Part, name: &str) -> Result<(), StageError>;
+
+    /// Succeeds if the stage has all the data of a write whose record it has saved, and is not about to go.
+    async fn confirm(&self, _record: &Record) -> Result<(), StageError> {
+        Ok(())
+    }
+
     /// Gives no byte that has not passed its checksum.
     fn read_data(&self, part: &Part, range: Range<u64>) -> DataStream;
 
@@ -99,6 +117,20 @@ pub trait Store: Send + Sync {
 impl dyn Store {
     pub fn is_own_disk(&self) -> bool {
         matches!(self.location(), Location::OwnDisk)
+    }
+
+    pub fn is_bucket(&self) -> bool {
+        matches!(self.location(), Location::Bucket)
+    }
+
+    /// The stores that each hold a whole copy.
+    pub fn holders(self: &Arc<Self>) -> &[Arc<Self>] {
+        if let Location::Mirror(holders) = self.location() { holders } else { std::slice::from_ref(self) }
+    }
+
+    /// For the `stage` of a record.
+    pub fn mirror_name(&self) -> Option<String> {
+        matches!(self.location(), Location::Mirror(_)).then(|| self.name().to_owned())
     }
 
     pub async fn save(&self, name: &str, document: &(impl Serialize + Sync)) -> Result<(), StageError> {

@@ -6,6 +6,7 @@
 //! data/GROUP.NUMBER.X   the bytes of one try; never changed
 //! writes/GROUP.COMMIT   the record of a write, made before its commit; never changed
 //! moves/GROUP.COMMIT    how far its move has come
+//! leases/GROUP.COMMIT   in a bucket: who moves a write that another node is waiting for
 //! ```
 //!
 //! Others may keep objects under such names, as `data/MD5`. So a group ends in a mark, a hash of its random start,
@@ -25,7 +26,8 @@ pub const PARTS: &str = "parts/";
 pub const DATA: &str = "data/";
 pub const WRITES: &str = "writes/";
 pub const MOVES: &str = "moves/";
-pub const FOLDERS: [&str; 5] = [UPLOADS, PARTS, DATA, WRITES, MOVES];
+pub const LEASES: &str = "leases/";
+pub const FOLDERS: [&str; 6] = [UPLOADS, PARTS, DATA, WRITES, MOVES, LEASES];
 
 const UPLOAD_ID_PREFIX: &str = "nearside.1.";
 /// Of a group's 16 bytes. The other 6 are its mark.
@@ -132,6 +134,10 @@ impl WriteId {
 
     pub fn move_name(&self) -> String {
         format!("{MOVES}{self}")
+    }
+
+    pub fn lease_name(&self) -> String {
+        format!("{LEASES}{self}")
     }
 }
 

@@ -14,12 +14,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::rpc::route;
-use crate::cluster::{Peer, PeerError};
+use crate::cluster::{Cluster, Peer, PeerError};
 use crate::s3::{ByteStream, from_base64, to_base64};
 use crate::staging::store::error::StageError;
+use crate::staging::store::hand_over::{HandOver, MoveReport};
 use crate::staging::store::names::WriteId;
-use crate::staging::store::records::Part;
-use crate::staging::store::{DISK_NAME_PREFIX, DataStream, Entry, Location, StagedWrite, Store, Stored};
+use crate::staging::store::records::{Part, Record};
+use crate::staging::store::{DISK_NAME_PREFIX, DataStream, Entry, Location, Store, Stored};
 
 /// Longer than the stage's own deadline for its disk.
 const TIMEOUT: Duration = Duration::from_secs(90);
@@ -36,7 +37,7 @@ pub struct DiskCall {
 impl DiskCall {
     /// What it takes to show a pending write and to prioritize its move, after which its bytes come from the origin.
     pub fn is_for_any_release(&self) -> bool {
-        matches!(self.call, Call::GetDocument { .. } | Call::HandOver { .. })
+        matches!(self.call, Call::GetDocument { .. } | Call::HandOver(_))
     }
 }
 
@@ -66,30 +67,54 @@ pub enum Call {
         name: String,
         size: u64,
     },
+    PutCopy {
+        name: String,
+        size: u64,
+    },
+    LinkData {
+        part: Part,
+        name: String,
+    },
     ReadData {
         part: Part,
         range: Range<u64>,
     },
-    HandOver {
+    Confirm {
         id: WriteId,
-        is_awaited: bool,
     },
+    HandOver(HandOver),
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Receipt {
-    pub stored: Stored,
+pub struct Receipt<T> {
+    pub stored: T,
     pub crc: u64,
 }
 
+#[derive(Clone)]
 pub struct PeerDisk {
     name: String,
-    peer: Arc<Peer>,
+    cluster: Arc<Cluster>,
 }
 
 impl PeerDisk {
-    pub fn new(node: &str, peer: Arc<Peer>) -> Self {
-        Self { name: format!("{DISK_NAME_PREFIX}{node}"), peer }
+    pub fn of_node(node: &str, cluster: &Arc<Cluster>) -> Self {
+        Self { name: format!("{DISK_NAME_PREFIX}{node}"), cluster: cluster.clone() }
+    }
+
+    /// `None` if `stage` is no disk's name.
+    pub fn named(stage: &str, cluster: &Arc<Cluster>) -> Option<Self> {
+        stage.strip_prefix(DISK_NAME_PREFIX).map(|node| Self::of_node(node, cluster))
+    }
+
+    /// Looked up for each call, as a node may come back at another address.
+    pub fn peer(&self) -> Result<Arc<Peer>, StageError> {
+        let peer = self.cluster.view().named(&self.name[DISK_NAME_PREFIX.len()..]);
+        peer.ok_or_else(|| StageError::Unavailable(format!("{}: no peer has that name", self.name)))
+    }
+
+    pub async fn hand_over(&self, message: HandOver) -> Result<Option<MoveReport>, StageError> {
+        self.ask(Call::HandOver(message)).await
     }
 
     fn message(&self, call: Call) -> DiskCall {
@@ -97,12 +122,30 @@ impl PeerDisk {
     }
 
     async fn ask<T: DeserializeOwned>(&self, call: Call) -> Result<T, StageError> {
-        let message = self.message(call);
+        let (peer, message) = (self.peer()?, self.message(call));
         let answer = match message.is_for_any_release() {
-            true => self.peer.call_any_release(route::DISK, &message, TIMEOUT).await,
-            false => self.peer.call(route::DISK, &message, TIMEOUT).await,
+            true => peer.call_any_release(route::DISK, &message, TIMEOUT).await,
+            false => peer.call(route::DISK, &message, TIMEOUT).await,
         };
         answer.map_err(|error| failure(&self.name, error))
+    }
+
+    /// The body goes in chunks, so a checksum that fails after its last byte still breaks off the holder's write.
+    async fn send<T: DeserializeOwned>(&self, call: Call, name: &str, body: ByteStream) -> Result<T, StageError> {
+        let body_error = Arc::new(Mutex::new(None));
+        let failing = body_error.clone();
+        let (body, crc) = summed(body.inspect_err(move |error| *failing.lock() = Some(error.clone())).boxed());
+        let (peer, message) = (self.peer()?, self.message(call));
+        let received = peer.call_with_body::<Receipt<T>>(route::DISK, &message, body, UPLOAD_TIMEOUT).await;
+        let body_error = body_error.lock().take();
+        let received = body_error.map_or(Ok(received), |error| Err(StageError::Body(error)))?;
+        let received = received.map_err(|error| failure(&self.name, error))?;
+        // The client's checksums were verified on this node, so they do not cover the way to the holder.
+        if received.crc != crc() {
+            self.delete(name).await?;
+            return Err(StageError::Unavailable(format!("{}: the data was damaged on the way", self.name)));
+        }
+        Ok(received.stored)
     }
 }
 
@@ -128,7 +171,7 @@ impl Store for PeerDisk {
     }
 
     fn location(&self) -> Location<'_> {
-        Location::Peer(&self.peer)
+        Location::Peer(self)
     }
 
     async fn put_document(&self, name: &str, bytes: Bytes) -> Result<(), StageError> {
@@ -153,37 +196,29 @@ impl Store for PeerDisk {
         self.ask(Call::Reserve { name: name.to_owned(), size }).await.unwrap_or(false)
     }
 
-    /// The body goes in chunks, so a checksum that fails after its last byte still breaks off the holder's write.
     async fn put_data(&self, name: &str, size: u64, body: ByteStream) -> Result<Stored, StageError> {
-        let body_error = Arc::new(Mutex::new(None));
-        let failing = body_error.clone();
-        let (body, crc) = summed(body.inspect_err(move |error| *failing.lock() = Some(error.clone())).boxed());
-        let message = self.message(Call::PutData { name: name.to_owned(), size });
-        let received = self.peer.call_with_body::<Receipt>(route::DISK, &message, body, UPLOAD_TIMEOUT).await;
-        let body_error = body_error.lock().take();
-        let received = body_error.map_or(Ok(received), |error| Err(StageError::Body(error)))?;
-        let received = received.map_err(|error| failure(&self.name, error))?;
-        // The client's checksums were verified on this node, so they do not cover the way to the holder.
-        if received.crc != crc() {
-            self.delete(name).await?;
-            return Err(StageError::Unavailable(format!("{}: the data was damaged on the way", self.name)));
-        }
-        Ok(received.stored)
+        self.send(Call::PutData { name: name.to_owned(), size }, name, body).await
+    }
+
+    async fn put_copy(&self, name: &str, size: u64, body: ByteStream) -> Result<(), StageError> {
+        self.send(Call::PutCopy { name: name.to_owned(), size }, name, body).await
+    }
+
+    async fn link_data(&self, part: &Part, name: &str) -> Result<(), StageError> {
+        self.ask(Call::LinkData { part: part.clone(), name: name.to_owned() }).await
+    }
+
+    async fn confirm(&self, record: &Record) -> Result<(), StageError> {
+        self.ask(Call::Confirm { id: record.id.clone() }).await
     }
 
     fn read_data(&self, part: &Part, range: Range<u64>) -> DataStream {
-        let (peer, message) = (self.peer.clone(), self.message(Call::ReadData { part: part.clone(), range }));
+        let (peer, message) = (self.peer(), self.message(Call::ReadData { part: part.clone(), range }));
         let opened = async move {
-            let reply = peer.post(route::DISK, &message, TIMEOUT).await;
+            let reply = peer?.post(route::DISK, &message, TIMEOUT).await;
             let body = reply.map_err(|error| failure(&message.stage, error))?.into_body();
             Ok::<_, StageError>(body.map_err(|error| StageError::Unavailable(error.message.into_owned())))
         };
         stream::once(opened).try_flatten().boxed()
     }
-}
-
-/// Has the peer take up the move of a write on its disk.
-pub async fn hand_over(peer: &Arc<Peer>, write: &StagedWrite, is_awaited: bool) -> Result<(), StageError> {
-    let disk = PeerDisk { name: write.store.name().to_owned(), peer: peer.clone() };
-    disk.ask(Call::HandOver { id: write.record.id.clone(), is_awaited }).await
 }

@@ -10,7 +10,8 @@ use crate::staging::guard::Guard;
 use crate::staging::store::error::StageError;
 use crate::staging::store::names::WriteId;
 
-const VERSION: u32 = 1;
+/// Version 2 is for the records of writes that release 0.1.0 would move wrongly. All others stay at 1.
+const LATEST_VERSION: u32 = 2;
 
 #[derive(Deserialize)]
 struct Seal {
@@ -19,16 +20,20 @@ struct Seal {
 }
 
 pub fn encode(record: &impl Serialize) -> Bytes {
+    encode_as(1, record)
+}
+
+fn encode_as(version: u32, record: &impl Serialize) -> Bytes {
     let line = serde_json::to_string(record).expect("records have only string keys");
     let sum = crc_fast::crc32_iscsi(line.as_bytes());
-    format!("{line}\n{{\"version\":{VERSION},\"crc32c\":{sum}}}\n").into()
+    format!("{line}\n{{\"version\":{version},\"crc32c\":{sum}}}\n").into()
 }
 
 pub fn decode<T: DeserializeOwned>(name: &str, bytes: &[u8]) -> Result<T, StageError> {
     let damaged = |what: &str| StageError::Lost(format!("{name} {what}"));
     let (line, seal) = bytes.split_at(memchr::memchr(b'\n', bytes).ok_or_else(|| damaged("is cut short"))?);
     let seal: Seal = serde_json::from_slice(seal).map_err(|_| damaged("is cut short"))?;
-    if seal.version != VERSION {
+    if !(1..=LATEST_VERSION).contains(&seal.version) {
         return Err(StageError::Unavailable(format!("{name} has format version {}; upgrade this node", seal.version)));
     }
     if seal.crc32c != crc_fast::crc32_iscsi(line) {
@@ -83,6 +88,9 @@ pub struct Part {
     pub data: String,
     /// In a bucket: its checksums, as `sums.rs` defines them. A file on disk carries its own.
     pub sums: String,
+    /// The name inside the file, if `data` is a hard link that a copy has made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
 }
 
 /// A read makes room for a part's checksums by its size.
@@ -103,6 +111,21 @@ pub struct Record {
     /// Unix seconds by the origin's clock.
     pub time: u64,
     pub parts: Vec<Part>,
+    /// The stage's name, if several disks hold the write.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stage: Option<String>,
+    /// The origin may ignore conditions, so the move follows `origin_fence.rs`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_fenced: bool,
+}
+
+impl Record {
+    pub fn encode(&self) -> Bytes {
+        let is_plain = self.stage.is_none()
+            && self.guard != Guard::Exclusive
+            && self.parts.iter().all(|part| part.label.is_none());
+        encode_as(if is_plain { 1 } else { LATEST_VERSION }, self)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -111,6 +134,9 @@ pub struct UploadRecord {
     pub to: Destination,
     /// Set once the upload has been handed to the origin, which then takes all further parts.
     pub origin_upload_id: Option<String>,
+    /// The stage's name, if several disks hold the upload.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stage: Option<String>,
 }
 
 /// Losing it costs time, never data.
@@ -121,6 +147,16 @@ pub struct MoveRecord {
     pub origin_upload_id: Option<String>,
     /// When the pointer was first seen to be gone, though the write had not moved. Unix seconds.
     pub vanished_at: Option<u64>,
+}
+
+/// Losing it costs a second move of the same write, never data.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Lease {
+    /// The node that moves the write, or that will if no other answers.
+    pub node: String,
+    /// Unix seconds by that node's clock.
+    pub at: u64,
+    pub is_pending: bool,
 }
 
 #[cfg(test)]
@@ -137,6 +173,13 @@ mod tests {
 {"version":1,"crc32c":1285869328}
 "#;
 
+    const RECORD_2: &str = r#"{"id":"0123456789abcdef0123456789abcdef.aaaaaaaaaaaaaaaaaaaaaaaa","origin":"https://store","bucket":"b","key":"k","headers":[],"size":9,"etag":"\"0-1\"","checksum":null,"is_multipart":true,"guard":"exclusive","time":1800000000,"parts":[{"number":1,"size":9,"etag":"\"0\"","checksum":null,"data":"data/0123456789abcdef0123456789abcdef.00001.00","sums":"","label":"data/00.00001.00"}],"stage":"disk:a disk:b","is_fenced":true}
+{"version":2,"crc32c":773109692}
+"#;
+    const LEASE: &str = r#"{"node":"a","at":1800000000,"is_pending":true}
+{"version":1,"crc32c":781350181}
+"#;
+
     fn round_trip<T: Serialize + DeserializeOwned>(stored: &str) -> T {
         let record = decode("record", stored.as_bytes()).unwrap();
         assert_eq!(encode(&record), stored);
@@ -149,6 +192,15 @@ mod tests {
         assert_eq!((record.to.key.as_str(), record.parts[0].size, record.guard), ("k", 9, Guard::Archive));
         assert_eq!(round_trip::<UploadRecord>(UPLOAD).to.algorithm(), Some(Algorithm::Crc64Nvme));
         assert!(round_trip::<MoveRecord>(MOVE).is_settled);
+        assert_eq!(round_trip::<Lease>(LEASE).node, "a");
+        assert_eq!(record.encode(), RECORD);
+    }
+
+    #[test]
+    fn version_2_keeps_its_bytes() {
+        let record: Record = decode("record", RECORD_2.as_bytes()).unwrap();
+        assert!(record.is_fenced && record.stage.as_deref() == Some("disk:a disk:b"));
+        assert_eq!(record.encode(), RECORD_2);
     }
 
     #[test]

@@ -15,7 +15,7 @@ fn assert_every_value(scrape: &Scrape, name: &str, label: &str) {
 
 #[tokio::test]
 async fn every_metric_has_its_type() -> Result<()> {
-    let rules = "[[rule]]\nprefix = \"data/staged/\"\nstage = \"disk\"\n\
+    let rules = "[[rule]]\nprefix = \"data/staged/\"\nstage = \"disk\"\nstage_copies = 1\n\
                  [[rule]]\nprefix = \"data/tiered/\"\narchive_after = \"60d\"\nlist_max_age = \"1m\"\n";
     let pool = Pool::set_up(2, |_, setup| setup.tables += rules).await?;
     let (node, via) = (&pool.nodes[0], pool.via(0));

@@ -12,6 +12,8 @@ pub const SLOW: usize = 64 * KIB;
 /// The least size of a part that is not the last.
 pub const PART: usize = 5 * MIB;
 
+const ONE_COPY: &str = "stage_copies = 1\n";
+
 /// The names of the `crash_at_` switches, in the order of a write's steps.
 pub const CRASH_STEPS: [&str; 8] =
     ["data_stored", "recorded", "committed", "settled", "move_begun", "part_moved", "moved", "record_freed"];
@@ -70,11 +72,14 @@ impl Site {
         Ok(setup)
     }
 
-    /// `more` follows the rule's keys, so it may hold further keys and then further tables.
+    /// `more` follows the rule's keys, so it may hold further keys and then further tables. Unless it says otherwise,
+    /// one disk is enough.
     pub fn setup(&self, more: &str) -> Result<Setup> {
         let stage = if self.stage == Stage::Disk { "disk" } else { "s3://near/stage" };
+        let copies = if self.stage == Stage::Disk && !more.contains("stage_copies") { ONE_COPY } else { "" };
         let mut setup = self.setup_without_rule()?;
-        setup.tables = format!("[[rule]]\nprefix = \"data/\"\nstage = {stage:?}\nstage_min_size = \"1KiB\"\n{more}\n");
+        setup.tables =
+            format!("[[rule]]\nprefix = \"data/\"\nstage = {stage:?}\nstage_min_size = \"1KiB\"\n{copies}{more}\n");
         Ok(setup)
     }
 
@@ -92,6 +97,34 @@ impl Site {
         let node = self.setup(more)?.start().await?;
         node.until_staging().await?;
         Ok(node)
+    }
+
+    /// Starts nodes named `node-0` and so on that know each other. On disks they keep the default number of copies.
+    pub async fn cluster(&self, count: usize, more: &str) -> Result<(Vec<Node>, Vec<pool::Port>)> {
+        let ports = (0..count).map(|_| pool::Port::reserve()).collect::<Result<Vec<_>>>()?;
+        let peers: Vec<_> = ports.iter().map(pool::Port::addr).collect();
+        let start = async |(index, listen): (usize, &std::net::SocketAddr)| {
+            let mut setup = self.setup(more)?;
+            if !more.contains("stage_copies") {
+                setup.tables = setup.tables.replace(ONE_COPY, "");
+            }
+            setup.top += "shutdown_grace = \"300ms\"\n";
+            pool::join(&mut setup, &format!("node-{index}"), *listen, &peers);
+            setup.start().await
+        };
+        let nodes = futures_util::future::try_join_all(peers.iter().enumerate().map(start)).await?;
+        for node in &nodes {
+            node.set("peer_deadline_ms", 30_000).await?;
+            pool::until_peers(node, "pooled", count - 1).await?;
+            node.until_staging().await?;
+        }
+        Ok((nodes, ports))
+    }
+
+    /// The bytes that moves have sent, or are trying to.
+    pub fn moved_bytes(&self) -> usize {
+        let moves = self.far.requests().into_iter().filter(is_move);
+        moves.filter_map(|request| request.header("content-length")?.parse::<usize>().ok()).sum()
     }
 
     /// Keeps every move's data waiting at the origin until the gate opens.
@@ -190,6 +223,12 @@ pub fn is_move(request: &Logged) -> bool {
     request.method == "PUT" && request.access_key.as_deref() == Some("node") && !is_probe(request)
 }
 
+/// The call with which a move lands.
+pub fn is_landing(request: &Logged) -> bool {
+    let is_last_call = request.method == if request.param("uploadId").is_some() { "POST" } else { "PUT" };
+    is_last_call && request.access_key.as_deref() == Some("node") && !is_probe(request)
+}
+
 pub fn is_commit(request: &Logged) -> bool {
     request.method == "PUT" && request.header(POINTER_HEADER).is_some()
 }
@@ -218,6 +257,12 @@ pub async fn put_new(client: &Client, path: &str) -> Result<Bytes> {
 
 pub fn etag_of(data: &Bytes) -> String {
     Object::new(data.clone()).etag
+}
+
+/// The ETag of an upload whose one part has this ETag.
+pub fn etag_of_one_part(etag: &str) -> String {
+    let md5 = hex::decode(etag.trim_matches('"')).unwrap_or_default();
+    format!("\"{}-1\"", etag_of(&md5.into()).trim_matches('"'))
 }
 
 impl Upload {
@@ -295,6 +340,12 @@ impl Node {
         let failures = self.try_flush().await?;
         anyhow::ensure!(failures.is_empty(), "the flush failed: {failures:?}");
         Ok(())
+    }
+
+    /// Kills the node, and leaves it an empty disk.
+    pub fn lose_disk(&mut self) -> Result<()> {
+        self.process.kill()?;
+        Ok(std::fs::remove_dir_all(self.setup.path("state"))?)
     }
 
     pub async fn written_through(&self, reason: &str) -> Result<f64> {
