@@ -46,7 +46,7 @@ def _count_plainly(url: str, keys: Keys, bucket: str) -> int:
 
 def _count_with_boto3(url: str, keys: Keys, bucket: str) -> int:
     pages = s3.client(url, keys).get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix="train/")
-    return sum(len(page["Contents"]) for page in pages)
+    return sum(page["KeyCount"] for page in pages)
 
 
 def repeated_listing(bench: Bench) -> Iterator[Row]:

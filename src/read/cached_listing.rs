@@ -13,7 +13,7 @@ use crate::s3::Prefix;
 const MAX_PAGES: usize = 64;
 
 /// What the reply to a request for the entries past `after` shows, the last page that was read, and the worst source.
-pub async fn entries(pages: &Pages<'_>, after: &str) -> Result<(Shown, Served), Failure> {
+async fn entries(pages: &Pages<'_>, after: &str) -> Result<(Shown, Served), Failure> {
     let listed = Prefix { bucket: pages.listing.bucket.clone(), key: pages.listing.prefix.clone() };
     let hides_notes = pages.sources.access.hides_notes_from(&listed);
     let (wanted, mut entries) = (pages.max_keys.min(PAGE_ENTRIES) as usize, Vec::new());

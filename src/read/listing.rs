@@ -49,7 +49,9 @@ pub async fn serve(
     let (mut response, source) = match cached {
         Ok(cached) => cached,
         Err(Failure::Unreachable(reply)) => (reply?.map(Body::from), Source::Miss),
-        Err(Failure::Unclear) => (forward_from_token(sources, staging, origin, call).await?, Source::Bypass),
+        Err(Failure::Unclear | Failure::Refused) => {
+            (forward_from_token(sources, staging, origin, call).await?, Source::Bypass)
+        }
     };
     if matches!(response.status().as_u16(), 401 | 403 | 404) {
         note_refusal(sources, call, &listing).await;

@@ -48,6 +48,8 @@ pub enum Source {
 pub enum Failure {
     /// Only the client's own request will get the right answer.
     Unclear,
+    /// The same, and the origin has turned the caller away.
+    Refused,
     /// The origin's 5xx or 429, or why it gave no answer.
     Unreachable(Result<Box<Reply>, S3Error>),
 }
@@ -158,7 +160,11 @@ impl Pages<'_> {
             Some(permit) => self.suits(&span.page, &permit),
             None if faults::is_on("mutant_no_listing_permit") => true,
             None if self.wants_owners => false,
-            None => self.ask_permission(PAGE_ENTRIES).await.map(|_| true)?,
+            None => match self.ask_permission(PAGE_ENTRIES).await {
+                // A store may not take that `start-after`.
+                Err(Failure::Unclear) => false,
+                answer => answer.map(|_| true)?,
+            },
         };
         if is_allowed {
             return Ok((span, source));
@@ -245,9 +251,10 @@ impl Pages<'_> {
                 status if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
                     Err(Failure::Unreachable(Ok(Box::new(reply))))
                 }
-                _ => {
+                // An expired token is a 400 too.
+                status => {
                     note_refusal(self.sources, self.call, self.listing).await;
-                    Err(Failure::Unclear)
+                    Err(if status == StatusCode::BAD_REQUEST { Failure::Unclear } else { Failure::Refused })
                 }
             }
         };

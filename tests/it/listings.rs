@@ -134,6 +134,18 @@ async fn a_policy_that_caps_the_page_size_holds() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_store_that_rejects_the_request_for_permission_is_asked_for_a_page() -> Result<()> {
+    let rig = Rig::with(LISTED).await?;
+    rig.store.fail_always(Fault::Error(400, "InvalidArgument"), |request| request.param("start-after").is_some());
+    may_list(&rig.store, "alice", Some("data/"));
+    list(&rig.via, &[V2]).await?.is(200);
+    for source in ["miss", "hit"] {
+        list(&rig.node.client("alice"), &[V2]).await?.is(200).source(source);
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_token_outlasts_its_page_its_node_and_its_rule() -> Result<()> {
     let mut rig = Rig::with(LISTED).await?;
     put_keys(&rig.store, 5);
