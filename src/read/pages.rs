@@ -175,6 +175,8 @@ impl Pages<'_> {
     async fn stale(&self, after: &str) -> Option<Served> {
         let life = self.terms.stale_if_error;
         let span = self.listings().find_stale(self.listing, after, life).await?;
+        // A role that can no longer be assumed may have been revoked.
+        self.call.signer().credentials().await.ok()?;
         let permit = |max_keys| self.listings().permit(&self.key(max_keys)).filter(|it| clock::since(it.asked) < life);
         permit(PAGE_ENTRIES).filter(|permit| self.suits(&span.page, permit))?;
         let max_keys = if self.max_keys <= PAGE_ENTRIES { self.max_keys } else { permit(self.max_keys)?.max_keys };
