@@ -38,6 +38,7 @@ def main() -> None:
     parser.add_argument("--stream-mib", type=positive, default=5120, help="the object of `memory` (default: 5120)")
     parser.add_argument("--cold-mib", type=positive, default=1024, help="for `far`, `cold`, `disk` (default: 1024)")
     parser.add_argument("--objects", type=positive, default=10**6, help="the count of `million` (default: 1000000)")
+    parser.add_argument("--samples", type=positive, default=6000, help="for `cluster-epochs` (default: 6000)")
     parser.add_argument("--results", type=Path, help="a JSON file that gathers the rows of several runs in one table")
     parser.add_argument("--chart", type=Path, help="an SVG file for a chart of the rows that have a target")
     parser.add_argument("--page", type=Path, help="a Markdown file whose table is replaced by the new one")
@@ -54,6 +55,8 @@ def main() -> None:
         parser.error(f"{arguments.dir} is not a folder")
     if arguments.page and not (arguments.page.is_file() and arguments.page.read_text().count(PAGE_MARK) == 2):
         parser.error(f"{arguments.page} must hold {PAGE_MARK} before and after its table")
+    if arguments.samples % 24:
+        parser.error("--samples must be a multiple of 24, so that 3 and 8 ranks get equal shards")
     if arguments.cold_mib % 8:
         parser.error("--cold-mib must be a multiple of 8")
     try:
@@ -67,6 +70,7 @@ def main() -> None:
         arguments.stream_mib * MIB,
         arguments.cold_mib * MIB,
         arguments.objects,
+        arguments.samples,
         arguments.profile,
     )
     # Unwind on SIGTERM too, so that the servers stop and their gigabytes are deleted.

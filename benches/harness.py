@@ -30,6 +30,7 @@ class Options:
     stream_bytes: int
     cold_bytes: int
     many_objects: int
+    samples: int
     profiles: Path | None
     compares_builds: bool = False
     """Only the nodes' own figures count then, so the other contenders get one round."""

@@ -25,7 +25,7 @@ def read_shard(url: str, epoch: int, endpoints: list[str], rank: int) -> int:
     )
     sampler = DistributedSampler(dataset, num_replicas=len(endpoints), rank=rank)
     sampler.set_epoch(epoch)
-    return sum(int(batch.sum()) for batch in DataLoader(dataset, 50, sampler=sampler, num_workers=2))
+    return sum(int(batch.sum()) for batch in DataLoader(dataset, 50, sampler=sampler, num_workers=1))
 
 
 if __name__ == "__main__":

@@ -16,8 +16,6 @@ from testbed.s3 import send
 from testbed.server import Server
 from testbed.tools import REPO, run
 
-# Both 3 and 8 divide it, so the sampler repeats no sample.
-SAMPLES = 6000
 SAMPLE_BYTES = 4096
 MEASURE = "origin requests a sample"
 
@@ -31,7 +29,7 @@ def _restart(nodes: Sequence[Node]) -> None:
 
 def origin_requests(bench: Bench) -> Iterator[Row]:
     minio, bucket, epochs = bench.minio, bench.minio.new_bucket(), itertools.count()
-    url = f"s3://{bucket}/train/"
+    url, samples = f"s3://{bucket}/train/", bench.options.samples
 
     def upload(number: int) -> int:
         body = data.body(SAMPLE_BYTES, seed=number)
@@ -39,11 +37,12 @@ def origin_requests(bench: Bench) -> Iterator[Row]:
         return zlib.crc32(body)
 
     with ThreadPoolExecutor(4) as threads:
-        checksums = sum(threads.map(upload, range(SAMPLES)))
+        checksums = sum(threads.map(upload, range(samples)))
 
     def epoch(servers: Sequence[Server]) -> None:
         job = [training.python(), str(REPO / "benches/sharded_job.py"), url, str(next(epochs))]
-        printed = run([*job, *(server.url for server in servers)], training.environment(servers[0].url, minio.root))
+        environment = training.environment(servers[0].url, minio.root)
+        printed = run([*job, *(server.url for server in servers)], environment, timeout_s=1800)
         if int(printed.split()[-1]) != checksums:
             raise RuntimeError("an epoch read other bytes than were stored")
 
@@ -53,7 +52,7 @@ def origin_requests(bench: Bench) -> Iterator[Row]:
             step()
         requests = minio.requests() - before
         print(f"  {work}: {requests:.0f} requests in {time.monotonic() - began:.0f} s", file=sys.stderr)
-        return requests / SAMPLES
+        return requests / samples
 
     direct = cost("direct", partial(epoch, [minio] * 3))
 
