@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=positive, default=2, help="length of a round under load (default: 2)")
     parser.add_argument("--stream-mib", type=positive, default=5120, help="the object of `memory` (default: 5120)")
     parser.add_argument("--cold-mib", type=positive, default=1024, help="for `far`, `cold`, `disk` (default: 1024)")
+    parser.add_argument("--checkpoint-mib", type=positive, default=1024, help="a staged write (default: 1024)")
     parser.add_argument("--objects", type=positive, default=10**6, help="the count of `million` (default: 1000000)")
     parser.add_argument("--samples", type=positive, default=6000, help="for `cluster-epochs` (default: 6000)")
     parser.add_argument("--results", type=Path, help="a JSON file that gathers the rows of several runs in one table")
@@ -59,6 +60,8 @@ def main() -> None:
         parser.error("--samples must be a multiple of 24, so that 3 and 8 ranks get equal shards")
     if arguments.cold_mib % 8:
         parser.error("--cold-mib must be a multiple of 8")
+    if arguments.checkpoint_mib < 16:
+        parser.error("--checkpoint-mib must be at least 16, which makes two parts")
     try:
         binary = nearside_binary("release")
     except FileNotFoundError as error:
@@ -69,6 +72,7 @@ def main() -> None:
         arguments.seconds,
         arguments.stream_mib * MIB,
         arguments.cold_mib * MIB,
+        arguments.checkpoint_mib * MIB,
         arguments.objects,
         arguments.samples,
         arguments.profile,

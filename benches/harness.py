@@ -15,7 +15,7 @@ from benches.profiler import profile
 from testbed.node import Node
 from testbed.relay import Link, Relay
 from testbed.server import Server
-from testbed.stores import Minio
+from testbed.stores import Minio, Store
 
 AnyServer = TypeVar("AnyServer", bound=Server)
 Figures = Mapping[str, float]
@@ -29,6 +29,7 @@ class Options:
     seconds: int
     stream_bytes: int
     cold_bytes: int
+    checkpoint_bytes: int
     many_objects: int
     samples: int
     profiles: Path | None
@@ -103,9 +104,9 @@ class Bench:
     def minio(self) -> Minio:
         return self.start(Minio(self.new_folder()))
 
-    def node(self, **settings: Any) -> Node:
-        """Starts a node in front of `minio`."""
-        node = self.start(Node(self.new_folder(), self.minio, binary=self.options.binary, **settings))
+    def node(self, store: Store | None = None, **settings: Any) -> Node:
+        """Starts a node in front of `store`, or of `minio`."""
+        node = self.start(Node(self.new_folder(), store or self.minio, binary=self.options.binary, **settings))
         if not node.metrics().total("nearside_io_engine", engine="uring"):
             print("  note: this node runs without io_uring", file=sys.stderr)
         return node

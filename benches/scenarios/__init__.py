@@ -35,6 +35,7 @@ SCENARIOS: dict[str, Scenario] = {
     "eviction": disk.shuffled_epochs,
     "million": many.small_objects,
     "staging": staging.upload,
+    "staging-cpu": staging.cpu,
     "tier-plan": tiers.plan,
     "tier-hits": tiers.hits,
     "memory": memory.stream_up_and_down,

@@ -8,7 +8,7 @@ from functools import partial
 
 from benches.harness import Bench, Figures, Row, at_least
 from testbed import data, training
-from testbed.data import GIB, MIB
+from testbed.data import MIB
 from testbed.far import await_staging, staging_settings
 from testbed.node import Node, origin
 from testbed.relay import Link, Relay
@@ -28,22 +28,22 @@ def job_seconds(work: str, endpoint: str, keys: Keys, url: str, number: int) -> 
 
 
 def checkpoint(work: str, bench: Bench) -> Iterator[Row]:
-    far = bench.start(SeaweedFS(bench.new_folder()))
+    far, wanted = bench.start(SeaweedFS(bench.new_folder())), bench.options.checkpoint_bytes
     link = bench.start(Relay(bench.new_folder(), far.port, Link(round_trip_s=0.08, bytes_per_s_in_all=20e6)))
 
     def rate(server: Node | Relay, lister: Node | SeaweedFS, bucket: str) -> float:
         os.sync()  # Or the kernel writes the last round's gigabyte back during this one.
-        seconds = job_seconds(work, server.url, far.root, f"s3://{bucket}/run", GIB)
+        seconds = job_seconds(work, server.url, far.root, f"s3://{bucket}/run", wanted)
         size = sum(entry["Size"] for entry in lister.s3.list_objects_v2(Bucket=bucket)["Contents"])
-        if size < GIB:
+        if size < wanted:
             raise RuntimeError(f"the checkpoint has only {size} bytes")
         return size / seconds / 1e6
 
     def staged(on_disk: bool) -> float:
         bucket = far.new_bucket()
-        stage = "disk" if on_disk else bench.minio.new_bucket()
-        settings = staging_settings(far, link.url, bucket, bench.minio, stage, guard="none")
-        node = bench.start(Node(bench.new_folder(), far, binary=bench.options.binary, **settings))
+        stage, rule = ("disk", {"stage_copies": 1}) if on_disk else (bench.minio.new_bucket(), {})
+        settings = staging_settings(far, link.url, bucket, bench.minio, stage, guard="none", **rule)
+        node = bench.node(far, **settings)
         await_staging(node)
         try:
             return rate(node, node, bucket)
@@ -52,9 +52,9 @@ def checkpoint(work: str, bench: Bench) -> Iterator[Row]:
 
     # The link alone decides this figure, so one round is enough.
     direct = rate(link, far, far.new_bucket())
-    for stage, on_disk in (("disk", True), ("bucket", False)):
+    for stage, on_disk in (("disk stage, one copy", True), ("bucket stage", False)):
         median = statistics.median(staged(on_disk) for _ in range(bench.options.rounds))
-        yield Row(f"1 GiB {work} checkpoint, {stage} stage", "MB/s", median, "direct", direct, at_least(8))
+        yield Row(f"{wanted // MIB} MiB {work} checkpoint, {stage}", "MB/s", median, "direct", direct, at_least(8))
 
 
 def second_epoch(bench: Bench) -> Iterator[Row]:
