@@ -1,5 +1,5 @@
-//! Block files and their names, pins, the journal of a stage, and saved keys. The input is tried as each of them, as it
-//! is and with the checksum that it would need.
+//! Block files and their names, records, the ledger, pins, the journal of a stage, and saved keys. The input is tried as
+//! each of them, as it is and with the checksum that it would need.
 
 #![cfg_attr(fuzzing, no_main)]
 
@@ -7,9 +7,10 @@ use std::fmt::Debug;
 
 use nearside::internals::auth::{document, sessions};
 use nearside::internals::cache::block::Block;
-use nearside::internals::cache::pins;
+use nearside::internals::cache::{pins, record};
 use nearside::internals::disk::trailer::{Trailer, checksum, stored_size};
 use nearside::internals::listing::saved::Saved;
+use nearside::internals::metadata::ledger;
 use nearside::internals::s3::fingerprint;
 use nearside::internals::staging::store::records::{self, Lease, MoveRecord, Part, Record, UploadRecord};
 use nearside_fuzz::input;
@@ -25,6 +26,9 @@ fn check(input: &[u8]) {
     }
     for bytes in [input, &[input, &sum.to_be_bytes()].concat()] {
         pinned_places(bytes);
+        if let Some(contents) = ledger::Contents::decode(bytes) {
+            assert_eq!(ledger::Contents::decode(&contents.encode()), Some(contents));
+        }
     }
     let (line, _) = input::split(input, "\n");
     let seal = format!("\n{{\"version\":1,\"crc32c\":{}}}\n", checksum(line));
@@ -33,6 +37,7 @@ fn check(input: &[u8]) {
     }
     input::lines(input).for_each(block_name);
     keys(input);
+    [input, &[&RECORD_HEAD[..], input].concat()].into_iter().for_each(stored_answer);
     listings(input);
 }
 
@@ -42,6 +47,20 @@ fn listings(json: &[u8]) {
         assert_eq!(Saved::parse(&written).map(|again| again.to_bytes()).as_ref(), Some(&written));
         assert!(Saved::parse(&damaged(&written)).is_none());
     }
+}
+
+/// All that comes before the headers, in a record with no permits.
+const RECORD_HEAD: [u8; 27] = {
+    let mut head = [0; 27];
+    (head[0], head[26]) = (1, 1);
+    head
+};
+
+fn stored_answer(bytes: &[u8]) {
+    let Some(stored) = record::Record::decode(bytes) else { return };
+    let again = record::Record::decode(&stored.encode()).expect("a record can be read");
+    assert_eq!((again.info.version, again.info.headers()), (stored.info.version, stored.info.headers()));
+    assert_eq!(record::Summary::of(&again.info), record::Summary::of(&stored.info));
 }
 
 fn trailer(bytes: &[u8]) {

@@ -83,6 +83,11 @@ impl Handler for Admin {
                 }
                 text(StatusCode::OK, "ok\n")
             }
+            #[cfg(feature = "testing")]
+            (&Method::GET, path) if path.starts_with("/testing/told/") && connection.is_loopback => {
+                let is_told = self.proxy.sources.metadata.has_told(&path["/testing/told/".len()..]);
+                text(StatusCode::OK, if is_told { "yes" } else { "no" })
+            }
             _ => self.guarded(request, connection).await.unwrap_or_else(refusal),
         }
     }

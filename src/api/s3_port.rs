@@ -85,6 +85,8 @@ impl Proxy {
                 if call.method == Method::GET { connection.admit(response) } else { Ok(response) }
             }
             Method::PUT | Method::POST | Method::DELETE | Method::OPTIONS | Method::PATCH => {
+                let rules = self.sources.rules.load_full();
+                let _writing = Box::pin(self.sources.metadata.begin_write(&rules, &call.target)).await;
                 Box::pin(self.writer.serve(origin, call, receive(body, connection))).await
             }
             _ => Err(S3Error::new(StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed", "S3 has no such method.")),

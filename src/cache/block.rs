@@ -8,6 +8,8 @@ use crate::disk::stored_size;
 pub const BLOCK_BYTES: u64 = 8 << 20;
 const SLICE_BYTES: u64 = 256 << 10;
 const SLICE_FLAG: u32 = 1 << 31;
+/// The place of an object's record, which is far beyond its last block.
+const RECORD_SLOT: u32 = SLICE_FLAG - 1;
 const _: () = assert!(MAX_OBJECT_BYTES / SLICE_BYTES < SLICE_FLAG as u64, "a slice's number fits beside its flag");
 
 pub(super) const ID_BYTES: usize = 36;
@@ -64,9 +66,22 @@ impl BlockKey {
         self.slot == 0
     }
 
+    pub(super) fn record_of(object: ObjectId) -> Self {
+        Self { object, slot: RECORD_SLOT }
+    }
+
+    pub(super) fn is_record(&self) -> bool {
+        self.slot == RECORD_SLOT
+    }
+
+    /// A record has the owner and the pins of its object's first block.
+    pub(super) fn anchor(&self) -> Self {
+        if self.is_record() { Self::first_of(self.object) } else { *self }
+    }
+
     /// What decides its owner in a cluster. A slice goes with its block.
     pub fn place(&self) -> u64 {
-        Self::at(self.object, Grain::Block, self.reach().start).spread()
+        Self::at(self.object, Grain::Block, self.anchor().reach().start).spread()
     }
 
     pub(super) fn spread(&self) -> u64 {

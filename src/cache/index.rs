@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use indexmap::IndexMap;
 use parking_lot::{Mutex, RwLock};
@@ -25,10 +25,16 @@ struct Entry {
     last_use: AtomicU64,
     earlier: [Tick; 2],
     tier: Tier,
+    /// For a record, the tick at which the origin confirmed it, or 0. It takes bytes that would be padding.
+    confirmed: [u8; 7],
     file: Option<Arc<CheckedFile>>,
 }
 
 impl Entry {
+    fn confirmed(&self) -> Tick {
+        self.confirmed.iter().fold(0, |tick, byte| tick << 8 | Tick::from(*byte))
+    }
+
     fn block(&self, key: &BlockKey) -> Block {
         Block { key: *key, version: self.version, len: self.len }
     }
@@ -52,7 +58,14 @@ impl Entries {
 
 impl Table for Entries {
     fn stats(&self, key: &BlockKey) -> Option<EntryStats> {
-        self.shard(key).read().get(key).map(|entry| entry.stats(key))
+        let mut stats = self.shard(key).read().get(key).map(|entry| entry.stats(key))?;
+        // A hit on an object that is known in memory does not touch its record.
+        if key.is_record()
+            && let Some(first) = self.stats(&key.anchor())
+        {
+            stats.last_use = stats.last_use.max(first.last_use);
+        }
+        Some(stats)
     }
 
     fn leave_window(&self, key: &BlockKey) {
@@ -68,6 +81,7 @@ pub struct Index {
     order: Mutex<EvictionOrder>,
     /// The places other than an object's first, so that all blocks of an object can be found. Small objects have none.
     later_places: RwLock<BTreeSet<BlockKey>>,
+    records: AtomicU64,
     capacity: u64,
     born: Instant,
     /// The longest open first.
@@ -81,6 +95,7 @@ impl Index {
             entries: Entries((0..SHARDS).map(|_| Shard::default()).collect()),
             order: Mutex::new(EvictionOrder::new(capacity)),
             later_places: RwLock::default(),
+            records: 0.into(),
             capacity,
             born: clock::now(),
             open_files: Mutex::default(),
@@ -105,10 +120,28 @@ impl Index {
         self.entries.shard(key).read().get(key).map(|entry| entry.block(key))
     }
 
+    /// The record that is held in this place, and when it was confirmed.
+    pub fn confirmed(&self, key: &BlockKey) -> Option<(Block, Option<Instant>)> {
+        let (block, tick) = self.entries.shard(key).read().get(key).map(|it| (it.block(key), it.confirmed()))?;
+        Some((block, (tick > 0).then(|| self.born + Duration::from_micros(tick))))
+    }
+
+    pub fn confirm(&self, block: &Block, at: Instant) {
+        let mut shard = self.entries.shard(&block.key).write();
+        if let Some(entry) = shard.get_mut(&block.key).filter(|entry| entry.version == block.version) {
+            let [_, tick @ ..] = clock::micros(at.saturating_duration_since(self.born)).to_be_bytes();
+            entry.confirmed = entry.confirmed.max(tick);
+        }
+    }
+
+    pub fn record_count(&self) -> u64 {
+        self.records.load(Relaxed)
+    }
+
     /// Removes every block of the object, and gives them.
     pub fn remove_object(&self, object: ObjectId) -> Vec<Block> {
         let first = BlockKey::first_of(object);
-        let mut places = vec![first];
+        let mut places = vec![first, BlockKey::record_of(object)];
         places.extend(self.later_places.read().range(first..).take_while(|key| key.object == object));
         places.iter().filter_map(|key| self.held(key)).filter(|block| self.remove(block)).collect()
     }
@@ -173,10 +206,13 @@ impl Index {
                 last_use: last_use.into(),
                 earlier,
                 tier,
+                confirmed: [0; 7],
                 file: None,
             };
             self.entries.shard(&block.key).write().insert(block.key, entry);
-            if !block.key.is_first() {
+            if block.key.is_record() {
+                self.records.fetch_add(1, Relaxed);
+            } else if !block.key.is_first() {
                 self.later_places.write().insert(block.key);
             }
             order.rebalance(&self.entries);
@@ -225,7 +261,9 @@ impl Index {
     fn take(&self, order: &mut EvictionOrder, key: &BlockKey) -> Option<Block> {
         let entry = self.entries.shard(key).write().swap_remove(key)?;
         order.note_gone(key, &entry.stats(key));
-        if !key.is_first() {
+        if key.is_record() {
+            self.records.fetch_sub(1, Relaxed);
+        } else if !key.is_first() {
             self.later_places.write().remove(key);
         }
         Some(entry.block(key))

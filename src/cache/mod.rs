@@ -16,6 +16,7 @@ pub mod packed;
 pub mod pins;
 pub mod priority;
 pub mod purge;
+pub mod record;
 pub mod singleflight;
 pub mod volume;
 

@@ -10,6 +10,9 @@ use crate::s3::{HeadersExt, Target, date, fingerprint, headers, needs_restore, p
 /// Far above any store's limit.
 pub const MAX_OBJECT_BYTES: u64 = (1 << 49) - (256 << 10);
 
+/// Too short for more headers than a `HeaderMap` can hold.
+const MAX_DESCRIPTION_BYTES: usize = 32 << 10;
+
 /// A hash of origin, bucket, key and the version id asked for. No key is ever used as a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectId(pub(super) [u8; 16]);
@@ -135,6 +138,22 @@ impl ObjectInfo {
             head.set(headers::ENCRYPTION, "aws:kms");
         }
         Self::from_reply(StatusCode::OK, &head)
+    }
+
+    /// All of it, for a record or a peer. `record.rs` has the format.
+    pub fn description(&self) -> Vec<u8> {
+        let (lines, checksums) = (Lines::of(&self.headers(), |_| true), self.checksums.as_ref());
+        let head = [&self.size.to_be_bytes()[..], &[checksums.is_some().into()]].concat();
+        [&head, lines.as_bytes(), checksums.map(Lines::as_bytes).unwrap_or_default()].concat()
+    }
+
+    pub fn from_description(bytes: &[u8]) -> Option<Self> {
+        let (size, rest) = bytes.split_first_chunk().filter(|_| bytes.len() <= MAX_DESCRIPTION_BYTES)?;
+        let (has_checksums, lines) = rest.split_first()?;
+        let mut head = Lines::parse(lines)?;
+        head.insert(header::CONTENT_LENGTH, u64::from_be_bytes(*size).into());
+        let info = Self::from_reply(StatusCode::OK, &head)?;
+        Some(Self { checksums: info.checksums.filter(|_| *has_checksums == 1), ..info })
     }
 
     pub fn stamp(&self) -> Stamp {

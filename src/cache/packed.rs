@@ -46,6 +46,20 @@ impl Lines {
         }
     }
 
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// From bytes that may be anything.
+    pub fn parse(bytes: &[u8]) -> Option<HeaderMap> {
+        let mut headers = HeaderMap::new();
+        for line in bytes.strip_suffix(b"\n")?.split(|byte| *byte == b'\n') {
+            let (name, value) = line.split_at(memchr::memchr(b':', line)?);
+            headers.try_append(HeaderName::from_bytes(name).ok()?, HeaderValue::from_bytes(&value[1..]).ok()?).ok()?;
+        }
+        Some(headers)
+    }
+
     pub fn heap_bytes(&self) -> usize {
         self.0.len().next_multiple_of(16)
     }

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use bytes::{Buf, BufMut};
 use parking_lot::{Mutex, RwLock};
 
-use crate::cache::block::{Block, BlockKey};
+use crate::cache::block::BlockKey;
 use crate::cache::object::ObjectId;
 use crate::disk::folder;
 use crate::s3::fingerprint;
@@ -50,7 +50,7 @@ impl Pins {
     }
 
     pub(super) fn covers(&self, key: &BlockKey) -> bool {
-        self.prefixes.read().values().any(|places| places.contains_key(key))
+        self.prefixes.read().values().any(|places| places.contains_key(&key.anchor()))
     }
 
     /// Whether a pin that has no object in common with `prefix` covers the place.
@@ -64,8 +64,8 @@ impl Pins {
         prefixes.len() < MAX_PINNED_PREFIXES || prefixes.contains_key(prefix)
     }
 
-    pub(super) fn add(&self, prefix: &str, block: &Block) {
-        self.prefixes.write().entry(prefix.to_owned()).or_default().insert(block.key, block.cost() as u32);
+    pub(super) fn add(&self, prefix: &str, key: BlockKey, cost: u64) {
+        self.prefixes.write().entry(prefix.to_owned()).or_default().insert(key, cost as u32);
         self.unsaved.lock().insert(prefix.to_owned());
     }
 

@@ -14,7 +14,22 @@ impl Cache {
 
     /// Gives the block the priority of one that was asked to be cached. False if it is on no disk.
     pub fn keep(&self, block: &Block) -> bool {
-        self.transfer(block, &[Tier::Spare, Tier::Window], Priority::Wanted).is_some()
+        let is_on_disk = self.transfer(block, &[Tier::Spare, Tier::Window], Priority::Wanted).is_some();
+        self.rank_record_with(&block.key);
+        is_on_disk
+    }
+
+    /// If this is an object's first block, lets the object's record stay as long. Gives the record's cost.
+    pub(super) fn rank_record_with(&self, key: &BlockKey) -> Option<u64> {
+        let held = |key| self.volumes.iter().find_map(|volume| volume.index.held(key));
+        let record_key = key.is_first().then(|| BlockKey::record_of(key.object))?;
+        let record = held(&record_key)?;
+        match self.transfer(&held(key)?, &[], Priority::Wanted)? {
+            Tier::Pinned => self.transfer(&record, &[Tier::Spare, Tier::Window, Tier::Main], Priority::Pinned),
+            Tier::Main => self.transfer(&record, &[Tier::Spare, Tier::Window], Priority::Wanted),
+            Tier::Spare | Tier::Window => None,
+        };
+        Some(record.cost())
     }
 
     /// So that the next fill writes the block's file again.
@@ -30,7 +45,7 @@ impl Cache {
         if self.transfer(block, &[Tier::Spare, Tier::Window, Tier::Main], Priority::Pinned) != Some(Tier::Pinned) {
             return Err("there is no more room for pinned blocks".to_owned());
         }
-        self.pins.add(prefix, block);
+        self.pins.add(prefix, block.key, block.cost() + self.rank_record_with(&block.key).unwrap_or(0));
         Ok(())
     }
 

@@ -70,7 +70,7 @@ impl Cache {
         let released = if search == Search::Deleted { HashSet::new() } else { self.pins.remove(&pinned, &objects) };
         let is_chosen = |key: &BlockKey| {
             objects.contains(&key.object)
-                || (released.contains(key) && !self.pins.covers(key))
+                || (released.contains(&key.anchor()) && !self.pins.covers(key))
                 || (search == Search::NamedAndUnnamed && unnamed.contains(key) && !self.pins.covers_apart(key, &pinned))
         };
         let mut freed = 0;
@@ -108,7 +108,7 @@ impl Volume {
             }
             match Labelled::read(&self.path_of(&block), block.len()).map(|file| LabelName::in_label(file.label())) {
                 Ok(Some(name)) if name.is_under(prefix) => drop(under.insert(object)),
-                Ok(Some(_)) if !block.key.is_first() => drop(large.insert(object)),
+                Ok(Some(_)) if !block.key.anchor().is_first() => drop(large.insert(object)),
                 Ok(Some(_)) | Err(FileError::Missing) => {}
                 Ok(None) => drop(unnamed.insert(block.key)),
                 Err(FileError::Damaged(_)) => self.remove_file(&block).map(|()| _ = self.index.remove(&block))?,

@@ -1,4 +1,5 @@
-//! One cache folder: `blocks/XX/NAME` for whole blocks, and `filling/` for those on their way.
+//! One cache folder: `blocks/XX/NAME` for whole blocks, `records/XX/NAME` for records, and `filling/` for those on
+//! their way.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -28,8 +29,8 @@ const ROLE: &str = "cache folder";
 const DEADLINE: Duration = Duration::from_secs(5);
 /// How long nothing is written after a write has failed, as on a disk that something else has filled.
 const WRITE_PAUSE: Duration = Duration::from_secs(2);
-/// The 256 folders under `blocks` take a page each.
-const FOLDER_BYTES: u64 = 260 * 4096;
+/// The 256 folders under each of `blocks` and `records` take a page each.
+const FOLDER_BYTES: u64 = 517 * 4096;
 /// Beyond these, the blocks of objects that are written or deleted during a scan stay until they are displaced.
 const MAX_DROPS_DURING_SCAN: usize = 1 << 20;
 
@@ -82,8 +83,8 @@ impl Volume {
     }
 
     pub(super) fn path_of(&self, block: &Block) -> PathBuf {
-        let name = block.file_name();
-        let parts = [self.dir.as_os_str().as_bytes(), b"/blocks/", &name.as_bytes()[..2], b"/", name.as_bytes()];
+        let (name, folder) = (block.file_name(), if block.key.is_record() { "/records/" } else { "/blocks/" });
+        let parts = [self.dir.as_os_str().as_bytes(), folder.as_bytes(), &name.as_bytes()[..2], b"/", name.as_bytes()];
         OsString::from_vec(parts.concat()).into()
     }
 
@@ -97,6 +98,14 @@ impl Volume {
             dropped.extend(objects.iter().take(MAX_DROPS_DURING_SCAN - dropped.len()));
         }
         let blocks = objects.iter().flat_map(|object| self.index.remove_object(*object));
+        self.unlink_in_background(blocks);
+    }
+
+    pub(super) fn drop_block(&self, block: Block) {
+        self.unlink_in_background(self.index.remove(&block).then_some(block).into_iter());
+    }
+
+    fn unlink_in_background(&self, blocks: impl Iterator<Item = Block>) {
         let paths: Vec<_> = blocks.map(|block| self.path_of(&block)).collect();
         if !paths.is_empty() {
             self.disk.in_background(move || paths.iter().for_each(|path| drop(std::fs::remove_file(path))));
@@ -119,14 +128,16 @@ impl Volume {
         let drafts = list(self.dir.join("filling")).filter(|file| is_draft(file.file_name().as_bytes()));
         drafts.for_each(|file| drop(std::fs::remove_file(file.path())));
         let mut blocks = 0u64;
-        for file in list(self.dir.join("blocks")).flat_map(|folder| list(folder.path())) {
+        for file in
+            list(self.dir.join("records")).chain(list(self.dir.join("blocks"))).flat_map(|folder| list(folder.path()))
+        {
             let Some(block) = file.file_name().to_str().and_then(Block::from_file_name) else { continue };
             if self.dropped_during_scan.lock().as_ref().is_some_and(|dropped| dropped.contains(&block.key.object)) {
                 remove(block);
             // A block that is listed already may have been renamed since the folder was read.
             } else if self.index.held(&block.key).is_none() || file.path().exists() {
                 self.insert(block, Priority::Wanted, 0).into_iter().for_each(remove);
-                blocks += 1;
+                blocks += u64::from(!block.key.is_record());
             }
         }
         let dropped = self.dropped_during_scan.lock().take().unwrap_or_default();

@@ -46,6 +46,10 @@ impl Cluster {
         self.members.discovered.cancelled().await;
     }
 
+    pub fn is_discovered(&self) -> bool {
+        self.members.discovered.is_cancelled()
+    }
+
     pub fn set_cache_bytes(&self, cache_bytes: u64) {
         self.members.set_cache_bytes(cache_bytes);
     }

@@ -17,6 +17,11 @@ pub mod route {
     pub const HEARTBEAT: &str = "/hello";
     pub const INVALIDATE: &str = "/changed";
     pub const READ: &str = "/read";
+    pub const DESCRIBE: &str = "/describe";
+    pub const CLAIM_PAGE: &str = "/claim-page";
+    pub const REPORT_PAGE: &str = "/report-page";
+    pub const CLOCK: &str = "/clock";
+    pub const CONFIRM: &str = "/confirm";
     pub const LOAD: &str = "/load";
     pub const COPY: &str = "/copy";
     pub const FREE_SPACE: &str = "/room";

@@ -118,6 +118,16 @@ impl Rule {
         self.archive_by == Some(ArchiveBy::Copy)
     }
 
+    /// Whether one caller's validation can spare another's, and so is worth sharing between nodes.
+    pub fn shares_answers(&self) -> bool {
+        self.grant == Grant::Prefix && !self.max_age.0.is_zero()
+    }
+
+    /// Whether the origin's answers can be of use after a restart.
+    pub fn is_recorded(&self) -> bool {
+        self.shares_answers() || !self.stale_if_error.0.is_zero()
+    }
+
     pub fn meters(&self) -> &'static RuleMeters {
         self.meters.get_or_init(|| RuleMeters::of(&self.prefix))
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use tokio::task::JoinHandle;
 
-use crate::cache::{BLOCK_BYTES, Block, Fill, Grain, ObjectInfo, Priority, Urgency};
+use crate::cache::{BLOCK_BYTES, Block, Grain, ObjectInfo, Priority, Urgency};
 use crate::cluster::view::Route;
 use crate::fetch::fetcher::{FetchError, Fetcher};
 use crate::fetch::options::ReadOptions;
@@ -39,15 +39,13 @@ pub struct Download {
 }
 
 impl Download {
-    pub fn new(
-        fetcher: Arc<Fetcher>,
-        info: Arc<ObjectInfo>,
-        options: &ReadOptions,
-        range: Range<u64>,
-        opening: Option<(Block, Fill)>,
-    ) -> Self {
-        let source = opening.map(|(block, fill)| BlockSource::Filling(block, fill));
-        Self { source, ..Self::of_range(fetcher, info, options.grain(), options.cache_mode.may_fill(), range) }
+    pub fn new(fetcher: Arc<Fetcher>, info: Arc<ObjectInfo>, options: &ReadOptions, range: Range<u64>) -> Self {
+        Self::of_range(fetcher, info, options.grain(), options.cache_mode.may_fill(), range)
+    }
+
+    /// Begins with the bytes that came with the validation.
+    pub fn opened_by(self, opening: Option<Box<BlockSource>>) -> Self {
+        Self { source: opening.map(|source| *source), ..self }
     }
 
     pub fn of_range(

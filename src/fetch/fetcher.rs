@@ -7,13 +7,18 @@ use std::time::Duration;
 use http::{Method, header};
 
 use crate::auth::S3Request;
-use crate::cache::{Block, BlockKey, Data, Fill, FillEntry, Grain, Hops, LabelName, ObjectInfo, Priority, Urgency};
+use crate::cache::{
+    BLOCK_BYTES, Block, BlockKey, Data, Fill, FillEntry, Grain, Hops, LabelName, ObjectInfo, Priority, Urgency,
+};
 use crate::cluster::view::Route;
 use crate::fetch::Sources;
 use crate::fetch::messages::BlockRequest;
-use crate::metadata::validations::ValidationKey;
+use crate::metadata::ledger::PassId;
+use crate::metadata::validations::{Ticket, ValidationKey};
 use crate::origin::{DelegatedGet, Origin, OriginRequest, Signer, TrafficClass, Tries};
-use crate::s3::{ByteStream, Reply, S3Error, bears_on_permission, headers, range_header, range_in};
+use crate::s3::{
+    ByteStream, Reply, S3Error, Target, bears_on_permission, fingerprint, headers, range_header, range_in,
+};
 
 /// `nearside tier` records a copy a moment after it has landed, so a read that is under way polls for that receipt.
 const RECEIPT_POLLS: u32 = 5;
@@ -80,7 +85,8 @@ impl Fetcher {
         hops: Hops,
     ) -> Result<Arc<Self>, S3Error> {
         let request = OriginRequest::new(Method::GET, &get.object.at(origin)?);
-        let (key, principal) = (sources.validation_key_for(origin, &request.target, 0, false), Principal::Peer(get));
+        let (key, principal) =
+            (sources.validation_key_for(origin, &request.target, 0, false).for_peer(), Principal::Peer(get));
         Ok(Arc::new(Self {
             sources: sources.clone(),
             key,
@@ -106,6 +112,62 @@ impl Fetcher {
         if self.hops == Hops::None { None } else { self.sources.cluster.route(key.place()) }
     }
 
+    /// The way to the node that keeps what is known of the object. `None` if that is this node.
+    pub fn home(&self) -> Option<Route> {
+        self.route(&BlockKey::at(self.key.object, Grain::Block, 0))
+    }
+
+    pub fn origin(&self) -> &Arc<Origin> {
+        &self.origin
+    }
+
+    pub fn target(&self) -> &Target {
+        &self.request.target
+    }
+
+    /// `None` unless the rule has `stale_if_error`.
+    pub fn pass(&self) -> Option<PassId> {
+        let caller = self.key.caller().filter(|_| !self.key.stale_if_error.is_zero())?;
+        let (rules, Target { bucket, key, .. }) = (self.sources.rules.load(), self.target());
+        let names = [&self.origin.endpoint.authority, bucket, &rules.for_object(bucket, key).prefix];
+        let [origin, bucket, prefix] = names.map(|name| name.as_bytes());
+        Some(PassId(format!("{:032x}", fingerprint(&[&caller.to_le_bytes(), origin, bucket, prefix]))))
+    }
+
+    /// The origin has allowed a request that began with `ticket`.
+    pub fn note_yes(&self, ticket: &Ticket, info: &Arc<ObjectInfo>) {
+        if let Some(pass) = self.pass() {
+            self.sources.metadata.validations.ledger.allow(pass, &self.target().bucket, ticket.at);
+        }
+        self.sources.metadata.confirm(&self.key, || self.name(), ticket, info);
+    }
+
+    pub async fn note_refusal(&self) {
+        self.sources.metadata.validations.deny(&self.key);
+        if let Some(pass) = self.pass() {
+            self.sources.metadata.validations.ledger.refuse(pass).await;
+        }
+    }
+
+    /// False if the keys that stand for the caller at the origin cannot be had.
+    pub async fn can_sign(&self) -> bool {
+        match &self.principal {
+            Principal::Caller(signer) => signer.credentials().await.is_ok(),
+            Principal::Peer(_) => true,
+        }
+    }
+
+    /// A HEAD or GET of whatever version there is, for its owner to send.
+    pub async fn delegate_unpinned(&self, is_head: bool) -> Option<DelegatedGet> {
+        let Principal::Caller(signer) = &self.principal else { return None };
+        let method = if is_head { Method::HEAD } else { Method::GET };
+        self.origin.delegate(signer, &self.with_checksums().with_method(method)).await
+    }
+
+    fn with_checksums(&self) -> OriginRequest {
+        self.request.clone().with_header(headers::CHECKSUM_MODE, "ENABLED")
+    }
+
     pub fn may_join(&self, fill: Fill) -> Option<Fill> {
         (fill.provenance().hops <= self.hops).then_some(fill)
     }
@@ -120,7 +182,12 @@ impl Fetcher {
     ) -> Option<BlockRequest> {
         let get = match &self.principal {
             Principal::Peer(get) => get.clone(),
-            Principal::Caller(signer) => self.origin.delegate(signer, &self.request, &info.etag).await?,
+            Principal::Caller(signer) => {
+                // The owner keeps what the reply shows, for readers that ask for checksums too.
+                let is_kept = self.key.shares_answers && info.size <= BLOCK_BYTES && !info.uses_kms();
+                let get = if is_kept { self.with_checksums() } else { self.request.clone() };
+                self.origin.delegate(signer, &get.with_header(header::IF_MATCH, &info.etag)).await?
+            }
         };
         for peer in route.relay.iter().chain([&route.owner]) {
             self.sources.metadata.catch_up(peer, self.key.object).await.then_some(())?;
@@ -173,43 +240,55 @@ impl Fetcher {
         self.sources.cache.holds(&self.block_at(info, Grain::Block, 0))
     }
 
-    async fn send_as_caller(&self, request: &OriginRequest) -> Result<Reply, S3Error> {
+    /// In place of `request`, a peer's own goes out. Only the range is this node's to choose.
+    async fn send(&self, mut request: OriginRequest, range: Option<&Range<u64>>) -> Result<Reply, S3Error> {
         match &self.principal {
-            Principal::Caller(signer) => self.origin.read_within(&self.tries, signer, request).await,
-            Principal::Peer(_) => Err(S3Error::internal("A peer has signed only a GET of one version.")),
+            Principal::Caller(signer) => {
+                if let Some(range) = range {
+                    request = request.with_header(header::RANGE, range_header(range));
+                }
+                self.origin.read_within(&self.tries, signer, &request).await
+            }
+            Principal::Peer(get) if get.is_head == (request.method == Method::HEAD) => {
+                Box::pin(self.origin.send_delegated(&self.tries, get, range)).await
+            }
+            Principal::Peer(_) => Err(S3Error::internal("A peer has signed another request.")),
         }
     }
 
     pub async fn head(&self) -> Result<Reply, S3Error> {
-        let request = self.request.clone().with_method(Method::HEAD).with_header(headers::CHECKSUM_MODE, "ENABLED");
-        self.send_as_caller(&request).await
+        self.send(self.with_checksums().with_method(Method::HEAD), None).await
     }
 
-    /// A range of whatever version there is.
-    pub async fn get(&self, range: &Range<u64>) -> Result<Reply, S3Error> {
-        self.send_as_caller(&self.request.clone().with_header(header::RANGE, range_header(range))).await
+    /// A range of whatever version there is, or all of it with its checksums.
+    pub async fn get(&self, range: Option<&Range<u64>>) -> Result<Reply, S3Error> {
+        self.send(if range.is_some() { self.request.clone() } else { self.with_checksums() }, range).await
     }
 
     /// Exactly these bytes of exactly this version.
     pub async fn get_pinned(&self, info: &ObjectInfo, range: &Range<u64>) -> Result<ByteStream, FetchError> {
-        let reply = match &self.principal {
-            Principal::Peer(get) => Box::pin(self.origin.send_delegated(&self.tries, get, range)).await,
-            Principal::Caller(_) => {
-                let request = self.request.clone().with_header(header::RANGE, range_header(range));
-                self.send_as_caller(&request.with_header(header::IF_MATCH, &info.etag)).await
-            }
-        };
+        let is_home = self.hops == Hops::None && self.key.shares_answers && range.start < BLOCK_BYTES;
+        let ticket = is_home.then(|| self.sources.metadata.validations.begin(&self.key));
+        let shows_checksums =
+            *range == (0..info.size) && matches!(&self.principal, Principal::Peer(get) if get.asks_for_checksums());
+        let request = self.request.clone().with_header(header::IF_MATCH, &info.etag);
+        let reply = self.send(request, Some(range).filter(|_| !shows_checksums)).await;
         let reply = reply.map_err(FetchError::Failed)?;
         let status = reply.status();
         // The condition names only the ETag, and a store may ignore it.
-        let is_same = match ObjectInfo::from_reply(status, reply.headers()) {
-            Some(sent) => Some(info.is_sent_as(&sent) || Box::pin(self.is_copy(info, &sent)).await),
+        let sent = ObjectInfo::from_reply(status, reply.headers());
+        let is_same = match &sent {
+            Some(sent) => Some(info.is_sent_as(sent) || Box::pin(self.is_copy(info, sent)).await),
             None => None,
         };
         if matches!(status.as_u16(), 404 | 412 | 416) || is_same == Some(false) {
             self.sources.metadata.validations.forget(self.key.object);
             Err(FetchError::Changed)
         } else if is_same == Some(true) && range_in(status, reply.headers()).as_ref() == Some(range) {
+            if let Some((ticket, mut sent)) = ticket.zip(sent).filter(|(_, sent)| !sent.uses_kms()) {
+                sent.checksums.take_if(|_| !shows_checksums);
+                self.note_yes(&ticket, &Arc::new(sent));
+            }
             Ok(reply.into_body())
         } else {
             Err(FetchError::Refused(Box::new(reply)))

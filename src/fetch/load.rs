@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::cache::{BLOCK_BYTES, Block, Grain, ObjectInfo, Priority, Urgency};
 use crate::cluster::rpc::route;
@@ -22,7 +22,7 @@ const MAX_JOINED_FILLS: u32 = 30;
 /// While the node has all the fills that it allows, a block waits for up to a minute.
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 const MAX_BUSY_WAITS: u32 = 1200;
-const PEER_TIMEOUT: Duration = Duration::from_secs(180);
+pub const PEER_TIMEOUT: Duration = Duration::from_secs(180);
 
 pub const KMS_REFUSAL: &str = "it is under SSE-KMS, which is cached only with cache.encrypted_disk = true";
 
@@ -48,6 +48,11 @@ impl Loader {
         Self { purpose, blocks_at_once: blocks as usize, units }
     }
 
+    /// Waits until so many more bytes, of at most a block, may be in flight.
+    pub async fn reserve(&self, bytes: u64) -> Option<SemaphorePermit<'_>> {
+        self.units.acquire_many(bytes.div_ceil(UNIT_BYTES) as u32).await.ok()
+    }
+
     /// `loaded` is told each block's length.
     pub async fn object(
         &self,
@@ -58,7 +63,7 @@ impl Loader {
         let load = |offset| {
             let (block, loaded) = (fetcher.block_at(info, Grain::Block, offset), &loaded);
             async move {
-                let _in_flight = self.units.acquire_many(block.len().div_ceil(UNIT_BYTES) as u32).await;
+                let _in_flight = self.reserve(block.len()).await;
                 self.at_owner(fetcher, info, block).await.map(|()| loaded(block.len()))
             }
         };

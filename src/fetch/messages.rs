@@ -1,7 +1,8 @@
-//! What nodes ask of each other about blocks.
+//! What nodes ask of each other about blocks and objects.
 
 use std::ops::Range;
 
+use http::HeaderName;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{BLOCK_BYTES, Grain, ObjectInfo, Stamp};
@@ -58,4 +59,65 @@ pub enum Purpose {
     FreeSpace,
     /// Under this `s3://BUCKET/PREFIX`.
     Pin(String),
+}
+
+/// Holds the answer to `Describe`, as JSON.
+pub const DESCRIPTION: HeaderName = HeaderName::from_static("x-nearside-description");
+
+/// Asks what is known of an object. The requester's caller has a grant, or wants the object loaded. The reply's body is
+/// the object's first bytes, if the owner sends them.
+#[derive(Serialize, Deserialize)]
+pub struct Describe {
+    /// A HEAD or GET of whatever version there is.
+    pub get: DelegatedGet,
+    pub need: Need,
+    pub max_age_us: u64,
+    /// How long ago the requester heard that the object had changed, and that anything in its bucket may have.
+    pub changed_us: Option<u64>,
+    pub doubted_us: Option<u64>,
+    pub wants_checksums: bool,
+    pub max_bytes: u64,
+    /// The requester has a relay to turn to for the bytes.
+    pub may_refer: bool,
+    /// The caller reads the bytes, as opposed to the headers.
+    pub is_access: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Need {
+    /// What the owner knows, or else what the origin says.
+    Fresh,
+    /// The same, but a record in doubt is reported as such.
+    ListFirst,
+    /// What the origin says now, for `warm`.
+    Load,
+    /// Only what the owner knows, as the origin cannot be reached.
+    Known,
+    /// The same, and a record will do that has not been confirmed since a restart.
+    Unconfirmed,
+}
+
+/// Ages are those at the question's arrival.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Description {
+    Known {
+        /// `ObjectInfo::description`, in base64.
+        object: String,
+        age_us: u64,
+        confirmed_us: u64,
+        /// The requester is to show the origin a GET, so that the object is not archived.
+        is_access_due: bool,
+    },
+    Doubted {
+        since_us: u64,
+    },
+    /// The owner has the bytes, so the GET would fetch them for nothing.
+    NeedsHead,
+    Missing,
+    /// The origin has failed one of the read's tries.
+    Failed,
+    /// The requester is to ask the origin itself.
+    Unknown,
 }

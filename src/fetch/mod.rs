@@ -1,7 +1,11 @@
 //! Gets the bytes of a version from their best source: this node, a fill under way, a peer, or the origin.
 
+pub mod ask_origin;
+pub mod ask_owner;
+pub mod describe;
 pub mod download;
 pub mod fetcher;
+pub mod flights;
 pub mod load;
 pub mod messages;
 pub mod options;
@@ -12,6 +16,8 @@ pub mod prefetch;
 pub mod rebalance;
 pub mod sequential;
 pub mod source;
+pub mod stale;
+pub mod sweep;
 pub mod validate;
 
 use std::sync::Arc;
@@ -21,6 +27,7 @@ use crate::auth::S3Request;
 use crate::cache::{Cache, ObjectId};
 use crate::cluster::Cluster;
 use crate::config::Rules;
+use crate::fetch::flights::Flights;
 use crate::fetch::popularity::Popularity;
 use crate::fetch::sequential::SequentialReads;
 use crate::live::Live;
@@ -36,6 +43,7 @@ pub struct Sources {
     pub cluster: Arc<Cluster>,
     pub rules: Live<Rules>,
     pub access: Arc<Access>,
+    pub flights: Flights,
     pub sequential_reads: SequentialReads,
     pub popularity: Popularity,
 }

@@ -17,7 +17,7 @@ use crate::cluster::view::Route;
 use crate::fetch::fetcher::Fetcher;
 use crate::fetch::messages::{Load, Purpose, Read};
 use crate::fetch::source::CacheStatus;
-use crate::s3::{ByteStream, HeadersExt, headers};
+use crate::s3::{ByteStream, HeadersExt};
 use crate::telemetry::trace;
 
 /// Beyond these, no block is prefetched at a peer.
@@ -49,9 +49,8 @@ impl Fetcher {
             self.tries.spend();
         }
         let reply = answer.inspect_err(|error| tracing::debug!(peer = route.owner.name(), %error, "no block")).ok()?;
-        let was_cached = matches!(reply.headers().text(headers::CACHE_SOURCE), Some("hit" | "peer"));
-        (reply.headers().number(header::CONTENT_LENGTH) == Some(len))
-            .then(|| (reply.into_body(), if was_cached { CacheStatus::Peer } else { CacheStatus::Miss }))
+        let status = CacheStatus::of_peer(reply.headers());
+        (reply.headers().number(header::CONTENT_LENGTH) == Some(len)).then(|| (reply.into_body(), status))
     }
 
     /// Starts or joins a local copy of a peer's block, if one is worth having. The read begins at `offset`.

@@ -1,10 +1,10 @@
 //! Where the bytes of a block come from, and how that is reported.
 
-use http::{HeaderValue, Response};
+use http::{HeaderMap, HeaderValue, Response};
 
 use crate::cache::{Block, Data, Fill};
 use crate::net::Body;
-use crate::s3::{ByteStream, headers};
+use crate::s3::{ByteStream, HeadersExt, headers};
 use crate::telemetry::metrics::rule::SOURCES;
 use crate::telemetry::trace;
 
@@ -44,6 +44,11 @@ pub enum CacheStatus {
 }
 
 impl CacheStatus {
+    /// For the bytes in a peer's reply.
+    pub fn of_peer(reply: &HeaderMap) -> Self {
+        if matches!(reply.text(headers::CACHE_SOURCE), Some("hit" | "peer")) { Self::Peer } else { Self::Miss }
+    }
+
     pub fn label(self) -> &'static str {
         SOURCES[self as usize]
     }

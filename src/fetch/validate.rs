@@ -1,40 +1,32 @@
 //! Gets the origin's word that this caller may read this key, and on which version it holds.
+//!
+//! The word on the caller is always this node's own. Under a grant, the word on the version may be the cluster's.
 
 use std::sync::Arc;
 
-use http::{HeaderMap, Method, StatusCode, header};
+use http::{Method, header};
 use tokio::sync::Semaphore;
 
 use crate::auth::S3Request;
-use crate::cache::{Block, BlockKey, Fill, FillEntry, FillGuard, Grain, ObjectInfo, Priority, Urgency};
-use crate::fetch::Sources;
+use crate::cache::{BLOCK_BYTES, BlockKey, Grain, ObjectInfo, Priority};
+use crate::cluster::peer::TIMEOUT;
+use crate::cluster::view::Route;
+use crate::fetch::ask_origin::{self, Opening, by_head, by_opening};
+use crate::fetch::ask_owner::{Question, Unanswered};
 use crate::fetch::fetcher::Fetcher;
-use crate::fetch::load::KMS_REFUSAL;
+use crate::fetch::load::{KMS_REFUSAL, Loader, PEER_TIMEOUT};
+use crate::fetch::messages::Need;
 use crate::fetch::options::{Bypass, CacheMode, ReadOptions};
-use crate::metadata::validations::{Freshness, ValidationKey, Validations};
-use crate::s3::{ByteRange, Reply, S3Error, condition, range_in, stream};
-use crate::staging::{POINTER_HEADER, Pointer};
+use crate::fetch::source::BlockSource;
+use crate::fetch::{Sources, stale, sweep};
+use crate::metadata::answers::{Recalled, Terms};
+use crate::metadata::validations::{Freshness, Sample, ValidationKey, Validations};
+use crate::s3::{ByteRange, S3Error, condition, stream};
+
+pub use crate::fetch::ask_origin::{Validated, Verdict};
 
 /// Beyond these, an access waits for the object's next GET.
 static ACCESSES: Semaphore = Semaphore::const_new(64);
-
-pub struct Validated {
-    pub info: Arc<ObjectInfo>,
-    /// The fill that the validating GET began.
-    pub opening: Option<(Block, Fill)>,
-    /// Whether this node already knew this version.
-    pub was_known: bool,
-}
-
-pub enum Verdict {
-    Allowed(Validated),
-    /// The origin's own answer to this request.
-    Refused(Box<Reply>),
-    /// Only the client's own request will get the right answer.
-    Unclear(Bypass),
-    /// The HEAD, which this caller was allowed, shows a pointer.
-    Pointer(HeaderMap),
-}
 
 /// An earlier validation, if one will do. `fetcher` is called only to renew a grant or to show an access.
 pub fn reuse(
@@ -50,8 +42,7 @@ pub fn reuse(
     let is_pinned = |info: &ObjectInfo| condition::pins(&call.headers, &info.etag);
     let (info, freshness) = validations.reuse(key, |info| options.range.is_some() && is_pinned(info))?;
     if freshness == Freshness::RenewGrant {
-        let fetcher = fetcher();
-        tokio::spawn(async move { by_head(&fetcher, &Method::HEAD).await.map(drop) });
+        ask_origin::revalidate(fetcher(), ());
     }
     // A client that names another version may know better than this node.
     let is_enough = (!call.headers.contains_key(header::IF_MATCH) || is_pinned(&info))
@@ -59,34 +50,169 @@ pub fn reuse(
     if is_enough && call.method == Method::GET && info.tiers_by_access() && take_access_due(validations, key) {
         show_access(fetcher());
     }
-    is_enough.then_some(Validated { info, opening: None, was_known: true })
+    is_enough.then(|| Validated::known(info))
 }
 
-pub async fn with_origin(fetcher: &Arc<Fetcher>, call: &S3Request, options: &ReadOptions) -> Result<Verdict, S3Error> {
+/// For a read that `reuse` had nothing for.
+pub async fn anew(fetcher: &Arc<Fetcher>, call: &S3Request, options: &ReadOptions) -> Result<Verdict, S3Error> {
     let heard = fetcher.sources.metadata.validations.last_heard(fetcher.key.object);
     if heard.as_ref().is_some_and(|heard| !fetcher.sources.cache.may_store(heard)) {
         return Ok(Verdict::Unclear(Bypass::SseKms));
     }
-    let opening = claim_opening(fetcher, call, options, heard.as_deref());
-    let opened = match opening {
-        Some((claim, key)) => by_opening(fetcher, options, claim, key).await?,
-        None => None,
-    };
-    let mut verdict = match opened {
-        Some(verdict) => verdict,
-        None => by_head(fetcher, &call.method).await?,
-    };
-    if let Verdict::Allowed(validated) = &mut verdict {
-        validated.was_known = heard.is_some_and(|heard| heard.version == validated.info.version);
-        let is_access = call.method == Method::GET && validated.info.tiers_by_access();
-        if is_access
-            && take_access_due(&fetcher.sources.metadata.validations, &fetcher.key)
-            && validated.opening.is_none()
-        {
-            show_access(fetcher.clone());
+    let read = Read { fetcher, call, options, heard };
+    match options.cache_mode == CacheMode::Normal && fetcher.key.outlasts_outages() {
+        true => Box::pin(stale::unless_outage(fetcher, read.by_rule())).await,
+        false => read.with_origin(false).await,
+    }
+}
+
+/// Runs `validate` with the size of some object under the caller's grant, if it has one. Of the reads that find none,
+/// one goes first, as its validation brings the grant for all.
+async fn under_grant<T, F: Future<Output = T>>(fetcher: &Fetcher, validate: impl FnOnce(Option<Sample>) -> F) -> T {
+    let sample = || fetcher.sources.metadata.validations.sample(&fetcher.key);
+    let Some(grant) = fetcher.key.grant().filter(|_| sample().is_none()) else { return validate(sample()).await };
+    let place = fetcher.sources.flights.grants.join(grant);
+    let turn = place.lead_or_wait().await.filter(|was_in_vain| !**was_in_vain && sample().is_none());
+    let outcome = validate(sample()).await;
+    if let Some(mut was_in_vain) = turn {
+        *was_in_vain = sample().is_none();
+    }
+    outcome
+}
+
+struct Read<'a> {
+    fetcher: &'a Arc<Fetcher>,
+    call: &'a S3Request,
+    options: &'a ReadOptions,
+    heard: Option<Arc<ObjectInfo>>,
+}
+
+impl Read<'_> {
+    async fn by_rule(&self) -> Result<Verdict, S3Error> {
+        under_grant(self.fetcher, |sample| async move {
+            match sample {
+                Some(Sample::Size(size)) => self.with_cluster(size).await,
+                Some(Sample::Kms) | None => self.with_origin(false).await,
+            }
+        })
+        .await
+    }
+
+    fn reuse(&self) -> Option<Validated> {
+        let Self { fetcher, call, options, .. } = *self;
+        reuse(&fetcher.sources.metadata.validations, &fetcher.key, call, options, || fetcher.clone())
+    }
+
+    /// Where the bytes begin that this read is sure to need, if they may be cached.
+    fn first_needed(&self) -> Option<u64> {
+        let Self { call, options, .. } = self;
+        let may_need_none =
+            [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE].iter().any(|name| call.headers.contains_key(name));
+        let offset = match options.range {
+            None => 0,
+            Some(ByteRange::Between(first, _) | ByteRange::From(first)) => first,
+            Some(ByteRange::Last(_)) => return None,
+        };
+        (call.method == Method::GET && options.cache_mode.may_fill() && !may_need_none).then_some(offset)
+    }
+
+    /// `sample` is the size of another object of the rule. If that is small, this one is fetched whole.
+    async fn with_cluster(&self, sample: u64) -> Result<Verdict, S3Error> {
+        let (fetcher, Sources { cache, flights, .. }) = (self.fetcher, &*self.fetcher.sources);
+        let place = flights.answers.join(fetcher.key.object);
+        let _turn = place.lead_or_wait().await;
+        let size = self.heard.as_ref().map_or(sample, |heard| heard.size);
+        let opens = self.first_needed() == Some(0)
+            && size <= BLOCK_BYTES
+            && (self.options.grain() == Grain::Block || Grain::for_range(size) == Grain::Slice)
+            && !cache.may_hold(&BlockKey::at(fetcher.key.object, Grain::Block, 0));
+        let mut may_list = sweep::may_list(fetcher);
+        loop {
+            match self.recall(opens, may_list).await {
+                Ok(validated) => return Ok(Verdict::Allowed(validated)),
+                Err(Unanswered::Doubted(since)) if std::mem::take(&mut may_list) => {
+                    sweep::list_for(fetcher, self.call.client(fetcher.origin()), since).await;
+                }
+                Err(Unanswered::Missing) if self.call.method == Method::GET => {
+                    fetcher.sources.metadata.validations.forget(fetcher.key.object);
+                    return Ok(Verdict::Unclear(Bypass::Refused));
+                }
+                Err(_) => return self.with_origin(opens).await,
+            }
         }
     }
-    Ok(verdict)
+
+    /// Whatever is found goes into this node's validations, which then decide as for any hit.
+    async fn recall(&self, opens: bool, may_list: bool) -> Result<Validated, Unanswered> {
+        let (fetcher, metadata) = (self.fetcher, &self.fetcher.sources.metadata);
+        if let Some(validated) = self.reuse() {
+            return Ok(validated);
+        }
+        let ticket = metadata.validations.begin(&fetcher.key);
+        let terms = Terms::new(&fetcher.key, &ticket, self.options.wants_checksums);
+        let route = match (metadata.recall(&fetcher.key, &fetcher.name(), &ticket, &terms).await, fetcher.home()) {
+            (Recalled::Answer(_), _) => return self.reuse().ok_or(Unanswered::Unknown),
+            (_, Some(route)) if ticket.is_quiet() => route,
+            (Recalled::Doubted(since), None) if fetcher.sources.is_worth_listing() => {
+                return Err(Unanswered::Doubted(since));
+            }
+            _ => return Err(Unanswered::Unknown),
+        };
+        let question = Question {
+            terms,
+            need: if may_list { Need::ListFirst } else { Need::Fresh },
+            opens,
+            max_bytes: self.options.range.and_then(|range| range.within(BLOCK_BYTES)).map_or(BLOCK_BYTES, |it| it.end),
+            is_access: self.call.method == Method::GET,
+            timeout: TIMEOUT,
+        };
+        let lent = fetcher.ask_owner(&route, question).await?;
+        let info = &lent.answer.info;
+        metadata.validations.adopt(&fetcher.key, &ticket, &lent.answer, true);
+        // The owner keeps the count for the cluster.
+        if question.is_access && info.tiers_by_access() && !lent.is_access_due {
+            metadata.validations.take_access_due(fetcher.key.object);
+        }
+        let mut validated = self.reuse().ok_or(Unanswered::Unknown)?;
+        let bytes = lent.bytes.filter(|_| validated.info.version == info.version);
+        validated.opening = bytes.map(|bytes| Box::new(fetcher.source_of(info, bytes)));
+        Ok(validated)
+    }
+
+    /// On a miss, the GET for the first block can be the validation, which saves a round trip.
+    async fn with_origin(&self, is_whole: bool) -> Result<Verdict, S3Error> {
+        let Self { fetcher, call, options, ref heard } = *self;
+        let (grain, opening) = match (is_whole, options.grain()) {
+            (true, _) => (Grain::Block, Opening::Whole(Priority::IfReused)),
+            (false, grain) => (grain, Opening::Part { grain, wants_checksums: options.wants_checksums }),
+        };
+        // For a further slice of a known object, the download decides whether the whole block is worth having.
+        let is_known_enough = |offset| {
+            heard.as_ref().is_some_and(|heard| {
+                grain == Grain::Slice || heard.size <= offset || (offset == 0 && fetcher.holds_start(heard))
+            })
+        };
+        let offset = self.first_needed().filter(|offset| !is_known_enough(*offset));
+        let opened = match offset.and_then(|offset| ask_origin::claim(fetcher, grain, offset)) {
+            Some(claim) => by_opening(fetcher, opening, claim).await?,
+            None => None,
+        };
+        let mut verdict = match opened {
+            Some(verdict) => verdict,
+            None => by_head(fetcher, &call.method).await?,
+        };
+        if let Verdict::Allowed(validated) = &mut verdict {
+            validated.was_known = heard.as_ref().is_some_and(|heard| heard.version == validated.info.version);
+            let is_access = call.method == Method::GET && validated.info.tiers_by_access();
+            if is_access
+                && take_access_due(&fetcher.sources.metadata.validations, &fetcher.key)
+                && validated.opening.is_none()
+            {
+                show_access(fetcher.clone());
+            }
+        }
+        Ok(verdict)
+    }
 }
 
 fn take_access_due(validations: &Validations, key: &ValidationKey) -> bool {
@@ -98,98 +224,8 @@ fn show_access(fetcher: Arc<Fetcher>) {
     let slot = ACCESSES.try_acquire();
     tokio::spawn(async move {
         let _held = slot;
-        stream::collect(fetcher.get(&(0..1)).await?.into_body(), 1).await
+        stream::collect(fetcher.get(Some(&(0..1))).await?.into_body(), 1).await
     });
-}
-
-/// Leaves the object to the origin if it may not be stored here, and remembers that for its next read.
-fn bypass_unless_storable(fetcher: &Fetcher, info: &ObjectInfo) -> Option<Verdict> {
-    let (Sources { cache, metadata, .. }, object) = (&*fetcher.sources, fetcher.key.object);
-    (!cache.may_store(info)).then(|| {
-        cache.drop_objects(&[object]);
-        metadata.validations.note_hint(object, &Arc::new(info.clone()));
-        Verdict::Unclear(Bypass::SseKms)
-    })
-}
-
-/// On a miss, the GET for the first block can be the validation, which saves a round trip.
-fn claim_opening(
-    fetcher: &Fetcher,
-    call: &S3Request,
-    options: &ReadOptions,
-    heard: Option<&ObjectInfo>,
-) -> Option<(FillGuard, BlockKey)> {
-    let offset = match options.range {
-        None => 0,
-        Some(ByteRange::Between(first, _) | ByteRange::From(first)) => first,
-        Some(ByteRange::Last(_)) => return None,
-    };
-    let may_need_no_bytes =
-        [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE].iter().any(|name| call.headers.contains_key(name));
-    if call.method != Method::GET
-        || !options.cache_mode.may_fill()
-        || may_need_no_bytes
-        || heard.is_some_and(|heard| heard.size <= offset || fetcher.holds_start(heard) && offset == 0)
-    {
-        return None;
-    }
-    let cache = &fetcher.sources.cache;
-    let [key, whole] = [options.grain(), Grain::Block].map(|grain| BlockKey::at(fetcher.key.object, grain, offset));
-    // For a further slice of a known object, the download decides whether the whole block is worth having.
-    if cache.may_hold(&key)
-        || cache.may_hold(&whole)
-        || cache.filling(&whole).is_some()
-        || (key != whole && heard.is_some())
-    {
-        return None;
-    }
-    // Another node's block must be fetched there, and once only.
-    if fetcher.route(&whole).is_some() {
-        return None;
-    }
-    match cache.claim(key, Urgency::Now) {
-        FillEntry::Ours(claim) => Some((claim, key)),
-        FillEntry::Theirs(_) | FillEntry::Refused => None,
-    }
-}
-
-/// `None` if a HEAD must decide after all, as for an empty object.
-async fn by_opening(
-    fetcher: &Fetcher,
-    options: &ReadOptions,
-    claim: FillGuard,
-    key: BlockKey,
-) -> Result<Option<Verdict>, S3Error> {
-    let ticket = fetcher.sources.metadata.validations.begin(&fetcher.key);
-    let reach = key.reach();
-    // A ranged reply shows no checksums.
-    let for_checksums = async { if options.wants_checksums { Some(fetcher.head().await) } else { None } };
-    let (reply, head) = tokio::join!(fetcher.get(&reach), for_checksums);
-    let reply = reply?;
-    if matches!(reply.status().as_u16(), 403 | 404 | 500..) {
-        note_refusal(fetcher, reply.status());
-        return Ok(Some(Verdict::Refused(Box::new(reply))));
-    }
-    if reply.headers().contains_key(POINTER_HEADER) {
-        return Ok(None);
-    }
-    let Some(mut info) = ObjectInfo::from_reply(reply.status(), reply.headers()) else { return Ok(None) };
-    if let Some(verdict) = bypass_unless_storable(fetcher, &info) {
-        return Ok(Some(verdict));
-    }
-    let block = fetcher.block_at(&info, options.grain(), reach.start);
-    if block.len() == 0 || range_in(reply.status(), reply.headers()) != Some(block.range()) {
-        return Ok(None);
-    }
-    let fill = claim.fill(block, fetcher.name(), Priority::IfReused, async { Some(reply.into_body()) });
-    let whole = head.transpose()?.and_then(|head| ObjectInfo::from_reply(head.status(), head.headers()));
-    info.checksums = whole.filter(|whole| whole.version == info.version).and_then(|whole| whole.checksums);
-    if options.wants_checksums && info.checksums.is_none() {
-        return Ok(None);
-    }
-    let info = Arc::new(info);
-    fetcher.sources.metadata.validations.confirm(&fetcher.key, &ticket, &info);
-    Ok(Some(Verdict::Allowed(Validated { info, opening: Some((block, fill)), was_known: false })))
 }
 
 /// For a caller who wants the object cached, and nothing sent. `None` for a pending write.
@@ -204,46 +240,46 @@ pub async fn for_loading(fetcher: &Fetcher) -> Result<Option<Arc<ObjectInfo>>, S
     }
 }
 
-/// `method` is the client's.
-async fn by_head(fetcher: &Fetcher, method: &Method) -> Result<Verdict, S3Error> {
-    let ticket = fetcher.sources.metadata.validations.begin(&fetcher.key);
-    let reply = fetcher.head().await?;
-    let status = reply.status();
-    if !status.is_success() {
-        note_refusal(fetcher, status);
-        // A GET needs the error's document. And the checksums asked for here can need more rights than a plain HEAD.
-        let is_the_answer = method == Method::HEAD && (status == StatusCode::NOT_FOUND || status.is_server_error());
-        return Ok(if is_the_answer { Verdict::Refused(Box::new(reply)) } else { Verdict::Unclear(Bypass::Refused) });
-    }
-    if Pointer::is_in(reply.headers()) {
-        fetcher.sources.metadata.validations.forget(fetcher.key.object);
-        return Ok(Verdict::Pointer(reply.into_parts().0.headers));
-    }
-    let Some(info) = ObjectInfo::from_reply(status, reply.headers()).map(Arc::new) else {
-        return Ok(Verdict::Unclear(Bypass::Unpinnable));
-    };
-    if let Some(verdict) = bypass_unless_storable(fetcher, &info) {
-        return Ok(verdict);
-    }
-    // HEAD does not consult the KMS key's policy, so it gives no permit, and a GET must read a byte.
-    if info.uses_kms() && method == Method::GET {
-        let byte = if info.size == 0 { None } else { fetcher.get_pinned(&info, &(0..1)).await.ok() };
-        let Some(byte) = byte else {
-            fetcher.sources.metadata.validations.deny(&fetcher.key);
-            return Ok(Verdict::Unclear(Bypass::Refused));
+/// The same for an object that was listed with this `size`. If it is small, its owner's GET is the only request.
+pub async fn for_warming(fetcher: &Fetcher, loader: &Loader, size: u64) -> Result<Option<Arc<ObjectInfo>>, String> {
+    under_grant(fetcher, |sample| async move {
+        let home = fetcher.home();
+        // Only this node's own request gives a permission, which under these rules is worth having.
+        let wants_own_word = home.is_some() && fetcher.key.keeps_permissions() && sample.is_none();
+        let opens = size <= BLOCK_BYTES && !fetcher.key.is_staged;
+        let opened = match sample != Some(Sample::Kms) && !wants_own_word && (opens || sample.is_some()) {
+            true => open_at_home(fetcher, loader, home, opens.then_some(size)).await,
+            false => None,
         };
-        stream::collect(byte, 1).await?;
-    }
-    if !info.uses_kms() || method == Method::GET {
-        fetcher.sources.metadata.validations.confirm(&fetcher.key, &ticket, &info);
-    }
-    Ok(Verdict::Allowed(Validated { info, opening: None, was_known: false }))
+        match opened.filter(|info| !info.is_archived()) {
+            Some(info) => Ok(Some(info)),
+            // Its HEAD finds out what is wrong.
+            None => for_loading(fetcher).await,
+        }
+    })
+    .await
 }
 
-fn note_refusal(fetcher: &Fetcher, status: StatusCode) {
-    if status == StatusCode::NOT_FOUND {
-        fetcher.sources.metadata.validations.forget(fetcher.key.object);
-    } else if status.is_client_error() {
-        fetcher.sources.metadata.validations.deny(&fetcher.key);
+/// Has the owner send a GET of an object of `size`, or without one a HEAD.
+async fn open_at_home(
+    fetcher: &Fetcher,
+    loader: &Loader,
+    home: Option<Route>,
+    size: Option<u64>,
+) -> Option<Arc<ObjectInfo>> {
+    let _in_flight = loader.reserve(size.unwrap_or(0)).await;
+    if let Some(route) = home {
+        let terms = Terms::new(&fetcher.key, &fetcher.sources.metadata.validations.begin(&fetcher.key), false);
+        let (need, opens) = (Need::Load, size.is_some());
+        let question = Question { terms, need, opens, max_bytes: 0, is_access: false, timeout: PEER_TIMEOUT };
+        return Some(fetcher.ask_owner(&route, question).await.ok()?.answer.info);
     }
+    let claim = size.and_then(|_| ask_origin::claim(fetcher, Grain::Block, 0))?;
+    let Verdict::Allowed(validated) = by_opening(fetcher, Opening::Whole(Priority::Wanted), claim).await.ok()?? else {
+        return None;
+    };
+    if let Some(BlockSource::Filling(_, fill)) = validated.opening.map(|source| *source) {
+        fill.ended().await;
+    }
+    Some(validated.info)
 }

@@ -122,10 +122,14 @@ impl InvalidationLog {
         stream::iter(calls).buffer_unordered(MAX_CALLS_AT_ONCE).count().await
     }
 
+    pub fn has_told(&self, peer: &Peer) -> bool {
+        peer.invalidations_sent.load(SeqCst) == self.count.load(SeqCst)
+    }
+
     /// To be called before the peer is asked for the object's blocks or given any, so that it neither sends those from
     /// before a write through this node, nor drops those from after it. False if it may still do so.
     pub async fn catch_up(&self, peer: &Arc<Peer>, object: ObjectId) -> bool {
-        if peer.invalidations_sent.load(SeqCst) == self.count.load(SeqCst) {
+        if self.has_told(peer) {
             return true;
         }
         let (count, is_owed) = {
@@ -142,6 +146,9 @@ impl InvalidationLog {
         let _alone = peer.invalidating.lock().await;
         while peer.invalidations_sent.load(SeqCst) < count {
             let name = peer.name();
+            if cfg!(feature = "testing") && crate::faults::is_on(&format!("lose_invalidations_to_{name}")) {
+                return false;
+            }
             let (mut invalidation, sent) = self.next_for(&name, peer.invalidations_sent.load(SeqCst));
             // It would get the keys in the clear, and has no use for them.
             invalidation.listings.take_if(|_| peer.health().release == Release::Old);

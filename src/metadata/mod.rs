@@ -1,13 +1,22 @@
 //! Who may read which version of an object, and how a write through any node ends that.
 
+pub mod answers;
 pub mod change;
 pub mod effect;
 pub mod epochs;
 pub mod fence;
 pub mod invalidation;
+pub mod ledger;
+pub mod outages;
+pub mod restart;
+pub mod sweeps;
+pub mod turns;
 pub mod validations;
 
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use tokio::sync::{Semaphore, mpsc};
 
@@ -16,6 +25,8 @@ use crate::cluster::{Cluster, Peer};
 use crate::listing::Listings;
 use crate::metadata::change::Change;
 use crate::metadata::invalidation::{Invalidation, InvalidationLog};
+use crate::metadata::outages::Outages;
+use crate::metadata::sweeps::Sweeps;
 use crate::metadata::validations::Validations;
 use crate::s3::Prefix;
 
@@ -30,17 +41,35 @@ pub enum Audience {
 }
 
 pub struct Metadata {
-    pub validations: Validations,
+    pub validations: Arc<Validations>,
     pub listings: Arc<Listings>,
+    pub outages: Outages,
+    /// Those of which this node is the coordinator.
+    pub sweeps: Sweeps,
+    scanned_at: OnceLock<Instant>,
+    /// Of the writes that the ledger notes.
+    writes_begun: AtomicU64,
+    writes_ended: AtomicU64,
     cache: Arc<Cache>,
     audience: Audience,
     background_evictions: Arc<Semaphore>,
 }
 
 impl Metadata {
-    pub fn new(memory_bytes: u64, cache: &Arc<Cache>, listings: Arc<Listings>, audience: Audience) -> Arc<Self> {
+    pub fn new(
+        memory_bytes: u64,
+        cache: &Arc<Cache>,
+        listings: Arc<Listings>,
+        state_dir: &Path,
+        audience: Audience,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            validations: Validations::new(memory_bytes),
+            validations: Arc::new(Validations::new(memory_bytes, cache, state_dir)),
+            outages: Outages::new(),
+            sweeps: Sweeps::default(),
+            scanned_at: OnceLock::new(),
+            writes_begun: 0.into(),
+            writes_ended: 0.into(),
             listings,
             cache: cache.clone(),
             audience,
@@ -70,7 +99,7 @@ impl Metadata {
         }
         if invalidation.everything {
             self.listings.forget(None);
-            self.validations.forget_all();
+            self.validations.doubt(None);
         }
     }
 
@@ -94,6 +123,13 @@ impl Metadata {
         log.catch_up(peer, object).await
     }
 
+    /// Whether the peer has heard of every write through this node.
+    #[cfg(feature = "testing")]
+    pub fn has_told(&self, name: &str) -> bool {
+        let Audience::Peers(cluster, log) = &self.audience else { return false };
+        cluster.view().named(name).is_some_and(|peer| log.has_told(&peer))
+    }
+
     fn apply(&self, changes: &[Change]) {
         let written =
             changes.iter().filter_map(|it| if let Change::Object(object) = it { Some(*object) } else { None });
@@ -102,12 +138,12 @@ impl Metadata {
             match change {
                 Change::Attributes(object) | Change::Object(object) => self.validations.forget(*object),
                 Change::Bucket(bucket) => {
-                    self.validations.forget_bucket(bucket);
+                    self.validations.doubt(Some(bucket));
                     self.listings.forget(Some(bucket));
                 }
                 Change::Listing(event) => self.listings.apply(event),
                 Change::Prefix(prefix) => {
-                    self.validations.forget_bucket(&prefix.bucket);
+                    self.validations.doubt(Some(&prefix.bucket));
                     self.listings.forget(Some(&prefix.bucket));
                     self.evict_in_background(Prefix::clone(prefix));
                 }

@@ -77,6 +77,7 @@ impl Membership {
             tokio::join!(metadata.flush(), metadata.listings.save(), cache.save_pins())
         })
         .await;
+        metadata.save_ledger().await;
         if let Some(listener) = &self.listener {
             let _ = timeout(LEAVE_TIMEOUT, listener.close()).await;
         }
@@ -104,6 +105,7 @@ async fn run_in_background(sources: Arc<Sources>) {
         cluster.run(),
         metadata.keep_invalidating(),
         metadata.listings.run(),
+        metadata.keep_ledger(),
         balancing,
         saving,
         access_relay::keep_relaying(&sources)

@@ -111,7 +111,8 @@ impl Node {
             None if cluster_table.is_some() => Audience::Peers(cluster.clone(), InvalidationLog::new(&listings)),
             None => Audience::Nobody,
         };
-        let metadata = Metadata::new(for_metadata, &cache, listings, audience);
+        let metadata = Metadata::new(for_metadata, &cache, listings, &config.state_dir, audience);
+        metadata.announce_unsent();
         let precacher = Precacher { cache: cache.clone(), metadata: metadata.clone(), cluster: cluster.clone() };
         let staging = Staging::start(&config, &origins, &rules, precacher, &engine).await?;
         let node_watcher = own_node.map(|node| node.watch(staging.clone()));
@@ -119,8 +120,9 @@ impl Node {
         let noted = interim.as_ref().map_or(&config.rules, |interim| &interim.rules);
         let access = Access::start(noted, &config.state_dir, &cluster.info().name, &origins).await?;
         engine.announce();
-        let (sequential_reads, popularity) = Default::default();
-        let sources = Arc::new(Sources { cache, metadata, cluster, rules, access, sequential_reads, popularity });
+        let (flights, sequential_reads, popularity) = Default::default();
+        let sources =
+            Arc::new(Sources { cache, metadata, cluster, rules, access, flights, sequential_reads, popularity });
         let proxy = Arc::new(Proxy {
             reader: Reader { sources: sources.clone(), staging: staging.clone() },
             prefetcher: PrefixPrefetcher::new(&sources, &staging),

@@ -33,7 +33,7 @@ const UNFUNDED_PAUSE: Duration = Duration::from_secs(1);
 pub enum Head {
     /// Signed anew for each try.
     Unsigned(Signer, OriginRequest, Address),
-    /// A peer has signed it, with its `If-Match` and without its range.
+    /// A peer has signed it, without its range.
     Delegated(Request<()>),
 }
 
@@ -165,7 +165,10 @@ impl Read {
     }
 
     fn is_get(&self) -> bool {
-        !matches!(&self.head, Head::Unsigned(_, request, _) if request.method != Method::GET)
+        match &self.head {
+            Head::Unsigned(_, request, _) => request.method == Method::GET,
+            Head::Delegated(request) => request.method() == Method::GET,
+        }
     }
 
     fn operation(&self) -> Operation {

@@ -15,7 +15,7 @@ pub mod waiting;
 use std::sync::{Arc, LazyLock};
 
 use futures_util::{StreamExt, TryStreamExt};
-use http::{HeaderMap, Method, Response, header};
+use http::{HeaderMap, Method, Response, StatusCode, header};
 
 use crate::auth::S3Request;
 use crate::cache::{Block, Grain};
@@ -92,6 +92,9 @@ impl Reader {
             other => {
                 let reason = if let Outcome::Bypass(reason) = other { reason } else { Bypass::Changing };
                 let reply = bypass(origin, call, reason).await?;
+                if matches!(reason, Bypass::Refused | Bypass::NoStore) && reply.status() == StatusCode::FORBIDDEN {
+                    Fetcher::new(&self.sources, origin, call).note_refusal().await;
+                }
                 if reason == Bypass::SseKms && reply.status().is_success() && !headers::uses_kms(reply.headers()) {
                     self.sources.metadata.validations.forget(self.sources.validation_key(origin, call).object);
                 }
@@ -123,7 +126,7 @@ impl Reader {
         let verdict = match validate::reuse(&self.sources.metadata.validations, &key, call, options, || fetcher.clone())
         {
             Some(validated) => Verdict::Allowed(validated),
-            None => Box::pin(validate::with_origin(&fetcher, call, options)).await?,
+            None => Box::pin(validate::anew(&fetcher, call, options)).await?,
         };
         let Validated { info, opening, was_known } = match verdict {
             Verdict::Allowed(validated) => validated,
@@ -163,12 +166,12 @@ impl Reader {
             CacheStatus::Hit.count_bytes(segment.len());
             return Ok(Outcome::Served(response.map(|_| Body::new(segment, None)), CacheStatus::Hit));
         }
-        Ok(match Box::pin(Download::new(fetcher.clone(), info, options, range, opening).start()).await {
+        Ok(match Box::pin(Download::new(fetcher.clone(), info, options, range).opened_by(opening).start()).await {
             Ok((body, source)) => Outcome::Served(response.map(|_| body), source),
             Err(FetchError::Changed) => Outcome::Changed,
             Err(FetchError::Refused(reply)) if reply.status().is_server_error() => Outcome::Relayed(*reply),
             Err(FetchError::Refused(_)) => {
-                self.sources.metadata.validations.deny(&key);
+                Box::pin(fetcher.note_refusal()).await;
                 Outcome::Bypass(Bypass::Refused)
             }
             Err(FetchError::Failed(error)) => return Err(error),

@@ -29,6 +29,7 @@ const PLAN_TIMEOUT: Duration = Duration::from_secs(10);
 const PEER_TIMEOUT: Duration = Duration::from_secs(120);
 const OBJECTS_PER_NODE: usize = 32;
 const MAX_OBJECTS_AT_ONCE: usize = 512;
+const USUAL_RECORD_BYTES: u64 = 1 << 10;
 static WARMS: Semaphore = Semaphore::const_new(16);
 
 /// The answer is how many bytes of this prefix the node can hold beside its other pins.
@@ -106,12 +107,15 @@ impl Job {
         let spaces = self.free_spaces(&holders).await;
         let smallest = (0..spaces.len()).min_by_key(|index| spaces[*index]).filter(|_| is_everywhere);
         let (mut shares, mut findings, mut has_any) = (vec![0; spaces.len()], self.findings(), false);
+        let is_recorded = self.sources.rules.load().for_object(&self.prefix.bucket, &self.prefix.key).is_recorded();
         while let Some(found) = findings.try_next().await.map_err(|error| listing_refusal(&self.prefix, &error))? {
             has_any = true;
             let Some((object, size)) = self.count_found(found) else { continue };
+            let record_cost = if is_recorded { Block::cost_of(USUAL_RECORD_BYTES) } else { 0 };
             for offset in (0..size).step_by(BLOCK_BYTES as usize) {
                 let holder = smallest.unwrap_or_else(|| view.owner(BlockKey::at(object, Grain::Block, offset).place()));
-                shares[holder] += Block::cost_of(BLOCK_BYTES.min(size - offset));
+                shares[holder] +=
+                    Block::cost_of(BLOCK_BYTES.min(size - offset)) + if offset == 0 { record_cost } else { 0 };
                 if shares[holder] > spaces[holder] {
                     let message = format!(
                         "{} does not fit in the cache. It holds at least {}, and the share of node {} is more than the \
@@ -161,10 +165,10 @@ impl Job {
         let loader = Loader::new(&view, if pins { Purpose::Pin(self.prefix.to_string()) } else { Purpose::Warm });
         let at_once = MAX_OBJECTS_AT_ONCE.min(OBJECTS_PER_NODE * view.pool.len());
         let at_once = if is_everywhere { everywhere::OBJECTS_AT_ONCE } else { at_once };
-        let listed = self.objects().try_for_each_concurrent(at_once, |(target, _)| {
+        let listed = self.objects().try_for_each_concurrent(at_once, |(target, size)| {
             let loader = &loader;
             async move {
-                if let Err(cause) = self.load_object(loader, copies, call, &target).await {
+                if let Err(cause) = self.load_object(loader, copies, call, (&target, size)).await {
                     self.fail(format!("{target}: {cause}"));
                 }
                 Ok(())
@@ -185,10 +189,10 @@ impl Job {
         loader: &Loader,
         copies: &[Member],
         call: &S3Request,
-        target: &Target,
+        (target, size): (&Target, u64),
     ) -> Result<(), String> {
         let fetcher = Fetcher::new(&self.sources, &self.client.origin, &call.clone().into_get(target));
-        let info = validate::for_loading(&fetcher).await?;
+        let info = validate::for_warming(&fetcher, loader, size).await?;
         self.sources.access.note_object(target).await.map_err(|error| error.message)?;
         let loaded = |len| self.progress.lock().done_bytes += len;
         match info {

@@ -8,6 +8,7 @@
 mod support;
 
 mod clients;
+mod data_set;
 mod disk;
 mod history;
 mod leaks;
@@ -37,13 +38,14 @@ const MIN_ROUNDS: u64 = 4;
 /// In the other rounds nothing excuses a loss.
 const ROUNDS_PER_DESTRUCTION: u64 = 2;
 /// A run that has none of one of these has not tested what it claims.
-const MUST_HAPPEN: [&str; 7] = [
+const MUST_HAPPEN: [&str; 8] = [
     "listings checked",
     "changes acknowledged",
     "reads: hit",
     "reads: miss",
     "reads: peer",
     "reads: staged",
+    "revoked readers kept out",
     "trespassers refused",
 ];
 

@@ -25,7 +25,13 @@ struct Mutant {
     findings: &'static [&'static str],
 }
 
-const MUTANTS: [Mutant; 8] = [
+const MUTANTS: [Mutant; 9] = [
+    Mutant {
+        name: "no_unsent_writes",
+        of_nodes: &[Kind::Kill],
+        of_stores: &[None],
+        findings: &["a stale answer", "a wrong listing"],
+    },
     Mutant { name: "no_data_sync", of_nodes: &[Kind::PowerCut], of_stores: &[None], findings: &["a lost write"] },
     Mutant { name: "no_folder_sync", of_nodes: &[Kind::PowerCut], of_stores: &[None], findings: &["a lost write"] },
     Mutant {

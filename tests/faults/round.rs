@@ -12,6 +12,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::clients::Caller;
+use crate::data_set::DataSet;
 use crate::history::{History, Tally};
 use crate::listings::Listers;
 use crate::nemesis::{Nemesis, SURVIVOR};
@@ -45,7 +46,9 @@ impl Round {
     ) -> Result<Self> {
         let mut round = Self { number, history: Arc::new(History::new().into()), memory: Vec::new() };
         let (mut callers, end) = (JoinSet::new(), CancellationToken::new());
+        let data_set = DataSet::begin(number, world, &round.history, rng).await?;
         for (node, client) in world.clients().into_iter().enumerate() {
+            callers.spawn(data_set.clone().work(node, client.clone(), rng.fork(), end.clone()));
             for role in [Role::Writer, Role::Writer, Role::Reader, Role::Reader, Role::Trespasser] {
                 callers.spawn(work(round.caller(node, client.clone(), rng.fork()), role, end.clone()));
             }
@@ -56,11 +59,13 @@ impl Round {
             round.memory.push(world.machines[SURVIVOR].node.process.memory("VmRSS")?);
             nemesis.strike(world, &round.history, is_destructive).await?;
             round.memory.push(world.machines[SURVIVOR].node.process.memory("VmRSS")?);
+            DataSet::revoke(&world.site.far);
         }
         end.cancel();
         callers.join_all().await;
         world.machines.iter_mut().try_for_each(|machine| machine.check_alive())?;
         round.check()?;
+        data_set.audit(world).await?;
         listers.audit(world).await?;
         round.audit(world).await?;
         Ok(round)

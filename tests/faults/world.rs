@@ -13,6 +13,10 @@ use crate::support::*;
 pub const NODES: usize = 3;
 /// Objects that never change, and together outgrow the caches.
 pub const FIXED: &str = "data/fixed/";
+/// Objects that change, under a rule by which the nodes share what they know of them.
+pub const SHARED: &str = "data/shared/";
+/// May read those for the start of each round.
+pub const REVOKED: &str = "carol";
 pub const THROUGH: &str = "data/through/";
 pub const ON_ONE_DISK: &str = "data/disk/";
 pub const ON_TWO_DISKS: &str = "data/copies/";
@@ -27,6 +31,11 @@ const RULES: &str = r#"
 prefix = "data/fixed/"
 max_age = "forever"
 grant = "prefix"
+[[rule]]
+prefix = "data/shared/"
+max_age = "forever"
+grant = "prefix"
+stale_if_error = "1h"
 [[rule]]
 prefix = "data/disk/"
 stage = "disk"
@@ -113,8 +122,10 @@ impl World {
             (setup.cache_dirs, setup.cache_size) = (vec![setup.path("disk/cache")], "48MiB");
             setup.edit = |config| config.replace("/state\"", "/disk/state\"");
             setup.io = if index == NODES - 1 { "threads" } else { "auto" };
-            setup.identities +=
-                &format!("[[identity]]\naccess_key = {client:?}\nsecret_key = {:?}\n", keys(&client).secret_key);
+            for user in [client.as_str(), REVOKED] {
+                setup.identities +=
+                    &format!("[[identity]]\naccess_key = {user:?}\nsecret_key = {:?}\n", keys(user).secret_key);
+            }
             setup.tables = [LISTED, RULES].concat();
             setup.env = pool::credentials(&name).into();
             setup.hedges = true;

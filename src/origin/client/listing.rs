@@ -26,6 +26,13 @@ impl S3Client {
         pages.try_flatten().boxed()
     }
 
+    /// One page of the keys that follow `after`, which may be empty.
+    pub async fn page_after(&self, prefix: &Prefix, after: &str) -> Result<Page, ClientError> {
+        let first = Target::object(&prefix.bucket, &prefix.key);
+        let from = if after.is_empty() { first } else { first.with("start-after", after) };
+        understood(self.read(list_call(&from, None).await?, LISTING).await?)
+    }
+
     /// Only the status counts.
     pub async fn check_may_list(&self, prefix: &Prefix) -> Result<(), ClientError> {
         let list = list_call(&Target::object(&prefix.bucket, &prefix.key), Some(1)).await?;
@@ -41,10 +48,11 @@ impl S3Client {
     }
 }
 
-/// The key of `from` is the prefix, and its query may have a `continuation-token`.
+/// The key of `from` is the prefix, and its query may have a `continuation-token` or `start-after`.
 pub async fn list_call(from: &Target, max_keys: Option<i32>) -> Result<Call<ListObjectsV2Output>, S3Error> {
     let call = Call::new(from, |s3, bucket, prefix| {
         let list = s3.list_objects_v2().bucket(bucket).prefix(prefix).encoding_type(EncodingType::Url);
+        let list = list.set_start_after(parameter(from, "start-after"));
         list.set_max_keys(max_keys).set_continuation_token(parameter(from, "continuation-token")).send()
     });
     call.await

@@ -41,6 +41,9 @@ metrics! {
     ORIGIN_DEFERRED: Counter = "nearside_origin_deferred_total", "Requests that waited at an origin's concurrency limit.";
     ORIGIN_CONCURRENCY_LIMIT: Gauge = "nearside_origin_concurrency_limit", "How many requests may await an origin's answer at once.", ["origin"];
     ORIGIN_RECEIVED_BYTES: StripedCounter = "nearside_origin_received_bytes_total", "Body bytes received from origins.";
+    SHARED_ANSWERS: StripedCounter = "nearside_shared_answers_total", "Versions and headers that came from an object's owner.";
+    CONFIRMED_RECORDS: Counter = "nearside_confirmed_records_total", "Stored answers that this node's listings have confirmed.";
+    STALE_READS: StripedCounter = "nearside_stale_reads_total", "Reads that were allowed only because the origin could not be reached.";
 
     PEERS: Gauge = "nearside_peers", "Other nodes: pooled with this one, up but apart (another zone) or old (an older release), or down.", ["state"];
     PEER_REQUESTS: Counter = "nearside_peer_requests_total", "Calls to peers, heartbeats aside.", ["status"];

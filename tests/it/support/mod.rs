@@ -34,6 +34,8 @@ pub const BLOCK: usize = 8 * MIB;
 
 /// With this rule only the node's own writes end a validation.
 pub const FOREVER: &str = "[[rule]]\nprefix = \"data/\"\nmax_age = \"forever\"\n";
+/// And with this one, nodes share what they know of an object.
+pub const DATA_SET: &str = "[[rule]]\nprefix = \"data/\"\nmax_age = \"forever\"\ngrant = \"prefix\"\n";
 
 /// Long, because only a failing test waits it out.
 const DEADLINE: Duration = Duration::from_secs(90);

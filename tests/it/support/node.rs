@@ -323,6 +323,12 @@ impl Node {
         self.until_zero("nearside_fills_in_flight").await
     }
 
+    /// Waits until the peer has heard of every write through this node.
+    pub async fn until_told(&self, peer: &str) -> Result<()> {
+        let is_told = async || Ok(self.admin().get(&format!("testing/told/{peer}")).await?.text() == "yes");
+        until(&format!("{peer} is told"), is_told).await
+    }
+
     /// Sets one of the knobs of the `testing` feature.
     pub async fn set(&self, knob: &str, value: u64) -> Result<()> {
         self.admin().post(&format!("testing/{knob}"), "").query("value", value).await?.ok().map(drop)

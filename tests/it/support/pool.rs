@@ -129,6 +129,21 @@ impl Pool {
         Ok(())
     }
 
+    /// Kills all nodes, and then starts them again.
+    pub async fn restart_all(&mut self) -> Result<()> {
+        self.nodes.iter_mut().try_for_each(|node| node.process.kill())?;
+        try_join_all(self.nodes.iter_mut().map(Node::restart)).await?;
+        self.until_whole().await
+    }
+
+    /// Waits until these nodes have heard of all writes through `writer`.
+    pub async fn until_told(&self, writer: usize, nodes: &[usize]) -> Result<()> {
+        for node in nodes.iter().filter(|node| **node != writer) {
+            self.nodes[writer].until_told(&format!("node-{node}")).await?;
+        }
+        Ok(())
+    }
+
     pub async fn set(&self, knob: &str, value: u64) -> Result<()> {
         try_join_all(self.nodes.iter().map(|node| node.set(knob, value))).await.map(drop)
     }
