@@ -17,7 +17,7 @@ pub struct Arguments {
     #[arg(value_parser = typed::url_prefix)]
     prefix: Option<Prefix>,
     /// Only the writes whose only copy is on this node's disk, for as long as they make progress
-    #[arg(long, conflicts_with = "prefix")]
+    #[arg(long, env = "NEARSIDE_ONLY_COPIES", conflicts_with = "prefix")]
     only_copies: bool,
     /// Give up after this long, such as 10m [default: never]
     #[arg(long, env = "NEARSIDE_TIMEOUT", value_name = "DURATION")]

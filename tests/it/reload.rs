@@ -167,7 +167,7 @@ async fn staging_follows_the_rules_and_pending_writes_still_move() -> Result<()>
     );
     via.get("data/first").await?.holds(&data).source("staged");
 
-    node.setup.tables = node.setup.tables.replace("\"disk\"", "\"s3://near\"");
+    node.setup.tables = node.setup.tables.replace("\"disk\"", "\"s3://near\"").replace("stage_copies = 1", "");
     hang_up(&node, "rule.stage").await?;
     until("the restart is due", async || Ok(node.status().await?["config"]["needs_restart"][0].is_string())).await?;
     assert_eq!(node.staging().await?["rules"][0]["is_staging"], true);

@@ -50,7 +50,7 @@ async fn a_bare_name_means_that_bucket_alone() -> Result<()> {
 
 #[tokio::test]
 async fn a_bare_name_can_stage_and_archive() -> Result<()> {
-    let rule = "[[rule]]\nprefix = 'data'\nstage = 'disk'\narchive_after = '60d'";
+    let rule = "[[rule]]\nprefix = 'data'\nstage = 'disk'\nstage_copies = 1\narchive_after = '60d'";
     let rig = with_own_keys(rule).await?;
     let is_staging = async || Ok(rig.node.metric("nearside_rule_staging", &["rule=\"data/\""]).await? == 1.0);
     until("the rule stages", is_staging).await

@@ -23,7 +23,6 @@ async fn a_put_is_acknowledged_before_it_moves(stage: Stage) -> Result<()> {
     moved.holds(&data).has("etag", &etag).has("content-type", "a/b").has("x-amz-meta-step", "7");
     moved.has("x-amz-storage-class", "STANDARD_IA").lacks(POINTER_HEADER);
     assert_eq!(site.far.object("data/k").unwrap().tags, [("run".into(), "a".into())].into());
-    assert_eq!(site.staged(&node), [""; 0]);
     site.until_clean(&node).await
 }
 

@@ -160,11 +160,12 @@ async fn a_node_lets_go_of_a_write_that_its_writer_has_freed() -> Result<()> {
     site.far.fail(1, Fault::HoldRequest(gate.clone()), is_commit);
     let put = begin(via.put("data/k", pattern(1, SLOW)));
     until_held(&gate).await?;
-    second.flush().await?;
+    second.set("clock_offset_s", 400).await?;
     second.until_status("kept_writes", 1).await?;
     gate.open();
     put.await??.is(200);
-    first.flush().await?;
+    until("the writer has freed it", async || Ok(!site.staged(&first).iter().any(|it| it.starts_with("writes/"))))
+        .await?;
     second.flush().await?;
     second.until_status("kept_writes", 0).await
 }

@@ -112,7 +112,9 @@ async fn other_calls_wait_for_the_move(stage: Stage) -> Result<()> {
     for node in guarded_and_not(&site).await? {
         let via = node.client("admin");
         let data = put_new(&via, "data/k").await?;
-        copy(&via, "data/k", "data/copy").header("x-amz-copy-source-if-match", etag_of(&data)).await?.is(200);
+        // Only the origin can give a copy another kind of checksum.
+        let copying = copy(&via, "data/k", "data/copy").header("x-amz-checksum-algorithm", "SHA256");
+        copying.header("x-amz-copy-source-if-match", etag_of(&data)).await?.is(200);
         assert_eq!(site.far.data("data/copy"), Some(data));
 
         let data = put_new(&via, "data/k").await?;
@@ -153,6 +155,7 @@ async fn a_pending_write_hides_the_version_in_the_cache() -> Result<()> {
     node.flush().await?;
     reader.get("data/k").await?.holds(&new);
     node.settle().await?;
+    site.until_clean(&node).await?;
     via.get("data/k").await?.holds(&new).source("hit");
     Ok(())
 }
@@ -169,7 +172,7 @@ async fn a_reader_goes_on_from_the_origin_when_the_stage_frees_the_write() -> Re
     let read = begin(second.client("admin").get("data/k"));
     until_held(&gate).await?;
     node.flush().await?;
-    assert_eq!(site.staged(&node), [""; 0]);
+    site.until_clean(&node).await?;
     gate.open();
     read.await??.holds(&data).source("staged");
     Ok(())
@@ -257,12 +260,13 @@ async fn a_listing_never_shows_a_pointer_that_was_replaced_while_it_was_made() -
 
 #[tokio::test]
 async fn a_copy_works_on_a_store_that_refuses_a_multipart_etag_as_its_condition() -> Result<()> {
-    let (site, _node, via) = slow_staging(Stage::Disk).await?;
+    let (site, node, via) = slow_staging(Stage::Disk).await?;
     site.far.fail_always(Fault::Error(412, "PreconditionFailed"), |request| {
         request.header("x-amz-copy-source-if-match").is_some_and(|etag| etag.contains('-'))
     });
     let data = pattern(1, SLOW);
     Upload::of(&via, "data/k", data.clone()).await?.complete().await?.is(200);
+    node.flush().await?;
     copy(&via, "data/k", "data/copy").await?.is(200);
     assert_eq!(site.far.data("data/copy"), Some(data));
     copy(&via, "data/k", "data/copy").header("if-none-match", "*").await?.is(412);

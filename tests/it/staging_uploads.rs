@@ -10,7 +10,7 @@ on_both_stages!(
     a_wrong_complete_gets_the_origins_error,
     a_complete_can_be_sent_again,
     checksums_of_parts_make_that_of_the_object,
-    a_copied_part_hands_the_upload_to_the_origin,
+    a_part_copied_from_the_origin_hands_the_upload_to_it,
     a_small_upload_goes_through_at_its_complete,
     an_upload_outlives_its_node_and_is_dropped_after_a_week,
 );
@@ -135,9 +135,10 @@ async fn a_complete_keeps_its_conditions_and_the_creates_headers() -> Result<()>
     site.until_clean(&node).await
 }
 
-async fn a_copied_part_hands_the_upload_to_the_origin(stage: Stage) -> Result<()> {
+async fn a_part_copied_from_the_origin_hands_the_upload_to_it(stage: Stage) -> Result<()> {
     let (site, node, via) = slow_staging(stage).await?;
     let (source, first) = (put_new(&via, "data/source").await?, pattern(1, PART));
+    node.flush().await?;
     let mut upload = Upload::of(&via, "data/k", first.clone()).await?;
     let copied = upload.part(2).header("x-amz-copy-source", "data/source").await?;
     upload.list(2, &copied.element("ETag")?);

@@ -298,6 +298,8 @@ impl Store for DiskStore {
 
     async fn link_data(&self, part: &Part, name: &str) -> Result<(), StageError> {
         let (from, to) = (self.path_of(&part.data)?, self.path_of(name)?);
+        // Damaged data must not replace a good object.
+        self.read_data(part, 0..part.size).try_for_each(|_| std::future::ready(Ok(()))).await?;
         // A sweep goes by the date, and would take old data without a record for a leftover.
         let link = move || {
             File::open(&from)?.set_modified(SystemTime::now())?;
