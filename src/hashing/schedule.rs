@@ -13,7 +13,7 @@ use indexmap::IndexMap;
 use crate::hashing::kernel::{INITIAL_STATE, LANES, State};
 
 /// The most that one message may queue, and that all may, not counting each one's last piece. At half, they are due.
-pub const MAX_BACKLOG_BYTES: usize = 4 << 20;
+pub const MAX_BACKLOG_BYTES: usize = 8 << 20;
 pub const MAX_TOTAL_BYTES: usize = 64 << 20;
 /// What a round takes of each message. It lasts under a millisecond, and then others can join.
 const ROUND_BYTES: usize = 128 << 10;

@@ -41,9 +41,11 @@ const HEADROOM_BYTES: u64 = 64 << 20;
 /// A claim that no `put_data` has taken up by then was a peer's that has gone.
 const CLAIM_LIFE: Duration = Duration::from_secs(60);
 
-/// An upload fills one buffer while another is written. In a crowd, both must fit in its share of the clients' memory.
+/// An upload fills one buffer while another is written. Long writes cost less CPU, but in a crowd both buffers must
+/// fit in the upload's share of the clients' memory.
 fn write_len() -> usize {
-    if memory_budget::is_crowded() { 256 << 10 } else { 1 << 20 }
+    let share = if memory_budget::is_crowded() { 0 } else { memory_budget::size() / 1024 };
+    share.next_multiple_of(DIRECT_ALIGNMENT).clamp(256 << 10, 2 << 20)
 }
 
 #[derive(Default)]
