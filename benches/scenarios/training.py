@@ -41,8 +41,8 @@ def checkpoint(work: str, bench: Bench) -> Iterator[Row]:
 
     def staged(on_disk: bool) -> float:
         bucket = far.new_bucket()
-        stage, rule = ("disk", {"stage_copies": 1}) if on_disk else (bench.minio.new_bucket(), {})
-        settings = staging_settings(far, link.url, bucket, bench.minio, stage, guard="none", **rule)
+        stage = "disk" if on_disk else bench.minio.new_bucket()
+        settings = staging_settings(far, link.url, bucket, bench.minio, stage, guard="none")
         node = bench.node(far, **settings)
         await_staging(node)
         try:

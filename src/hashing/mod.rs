@@ -47,7 +47,7 @@ impl Md5Pool {
     }
 
     pub fn hasher(&self) -> Md5<'_> {
-        Md5 { pool: &self.0, id: self.0.schedule.lock().open(), len: 0, tail: Vec::new() }
+        Md5 { pool: &self.0, id: self.0.schedule.lock().open(), len: 0, tail: Vec::new(), is_ended: false }
     }
 }
 
@@ -95,6 +95,7 @@ pub struct Md5<'a> {
     len: u64,
     /// The bytes after the last whole block.
     tail: Vec<u8>,
+    is_ended: bool,
 }
 
 impl Md5<'_> {
@@ -120,14 +121,21 @@ impl Md5<'_> {
         }
     }
 
-    /// The rest is hashed from now on, so the caller can do other work before it awaits the digest.
-    pub fn finish(mut self) -> impl Future<Output = [u8; 16]> {
+    /// Says that no piece follows, so that the rest is hashed while the caller does other work before `finish`.
+    pub fn end(&mut self) {
+        if std::mem::replace(&mut self.is_ended, true) {
+            return;
+        }
         let (mut last, bits) = (std::mem::take(&mut self.tail), (self.len << 3).to_le_bytes());
         last.push(0x80);
         last.resize((last.len() + bits.len()).next_multiple_of(BLOCK_BYTES) - bits.len(), 0);
         last.extend(bits);
         self.push(last.into(), true);
-        poll_fn(move |context| self.digest(context.waker()).map_or(Poll::Pending, Poll::Ready))
+    }
+
+    pub async fn finish(mut self) -> [u8; 16] {
+        self.end();
+        poll_fn(|context| self.digest(context.waker()).map_or(Poll::Pending, Poll::Ready)).await
     }
 
     fn digest(&self, waker: &Waker) -> Option<[u8; 16]> {

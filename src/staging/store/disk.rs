@@ -155,6 +155,7 @@ impl DiskStore {
             }
             writer.append(vec![piece]).await.map_err(failed)?;
         }
+        md5.into_iter().for_each(Md5::end);
         let file = writer.seal(name.as_bytes()).await.map_err(failed)?;
         if !faults::is_on("mutant_no_data_sync") {
             file.sync().await.map_err(failed)?;
