@@ -21,7 +21,7 @@ impl Staging {
     fn candidates(&self) -> Vec<String> {
         let (view, own) = (self.cluster.view(), self.cluster.info());
         let place = |name: &str| fingerprint(&[name.as_bytes()]);
-        let peers = view.up.iter().filter(|peer| !view.old.iter().any(|old| Arc::ptr_eq(old, peer)));
+        let peers = view.up.iter();
         let mut peers: Vec<_> = peers.filter_map(|peer| peer.health().info).filter(|it| it.name != own.name).collect();
         peers.sort_by_cached_key(|peer| (peer.zone != own.zone, place(&peer.name).wrapping_sub(place(&own.name))));
         peers.dedup_by(|left, right| left.name == right.name);
@@ -31,7 +31,10 @@ impl Staging {
     /// Says so, if too few nodes are up for the rule's copies.
     pub(super) fn lack_of_holders(&self, rule: &Rule) -> Option<String> {
         let (view, copies) = (self.cluster.view(), rule.stage_copies());
-        let up = 1 + view.up.len() - view.old.len();
+        if copies > 1 && !view.old.is_empty() {
+            return Some("a node of release 0.1 is up, and could not read a write with several copies".to_owned());
+        }
+        let up = 1 + view.up.len();
         (up < copies).then(|| {
             format!("stage_copies = {copies} needs {copies} nodes, and {up} can take a copy; with stage_copies = 1, one disk is enough")
         })

@@ -8,12 +8,13 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use crate::faults;
 use crate::staging::store::{CALLS_AT_ONCE, DATA, Group, PARTS, StageError, StagedWrite, Store, WRITES};
 
+/// For a write that has landed. Its writer closes its upload too, unless it has died.
+pub async fn upload(StagedWrite { record, store }: &StagedWrite) -> Result<(), StageError> {
+    if record.is_multipart { store.delete(&record.id.group().upload_name()).await } else { Ok(()) }
+}
+
 /// The record goes first: data without a record is swept up, but a record without data would raise an alarm.
-pub async fn write(StagedWrite { record, store }: &StagedWrite, has_landed: bool) -> Result<(), StageError> {
-    if record.is_multipart && has_landed {
-        // The writer closes its upload too, unless it has died.
-        store.delete(&record.id.group().upload_name()).await?;
-    }
+pub async fn write(StagedWrite { record, store }: &StagedWrite) -> Result<(), StageError> {
     store.delete(&record.id.record_name()).await?;
     faults::crash_point("record_freed");
     group(store, &record.id.group()).await

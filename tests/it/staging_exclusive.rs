@@ -95,6 +95,30 @@ async fn a_move_that_starts_while_a_delete_is_on_its_way_is_fenced_or_the_delete
 }
 
 #[tokio::test]
+async fn a_complete_that_is_answered_from_an_earlier_try_is_fenced_too() -> Result<()> {
+    let (site, writer, mut other) = careless_site().await?;
+    let (via, later) = (other.client("admin"), pattern(3, SLOW));
+    let upload = Upload::of(&via, "data/k", later.clone()).await?;
+    let (parts, landing, commit) = (site.hold_moves(), hold_landing(&site), Gate::default());
+    put_new(&writer.client("admin"), "data/k").await?;
+    site.far.fail(1, Fault::HoldRequest(commit.clone()), is_commit);
+    other.set("crash_at_committed", 1).await?;
+    let first_try = begin(upload.complete());
+    until_held(&commit).await?;
+    parts.open();
+    until_held(&landing).await?;
+    commit.open();
+    assert!(first_try.await?.is_err());
+    other.restart().await?;
+    until("the write has moved", async || Ok(site.staged(&other).is_empty())).await?;
+    upload.by(&other.client("admin"), "data/k").complete().await?.is(200).element("ETag")?;
+    landing.open();
+    site.until_clean(&writer).await?;
+    assert_eq!(site.far.data("data/k"), Some(later));
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_refused_call_and_a_clients_own_upload_are_left_alone() -> Result<()> {
     let (site, writer, other) = careless_site().await?;
     site.far.set_user(User::new(&keys("bob")));

@@ -77,6 +77,9 @@ impl<'a> Step<'a> {
             let is_kept =
                 object.is_none() && record.guard.may_allow_copies() && job.state().must_keep(clock::unix_seconds());
             if !is_kept {
+                if job.state().has_landed() {
+                    release::upload(&job.write).await?;
+                }
                 job.state().note_replaced();
                 self.stepped.notify_waiters();
                 standby::release_others(job);
@@ -161,8 +164,7 @@ impl<'a> Step<'a> {
         let (job, write) = (self.job, &self.job.write);
         if !job.state().is_freed() {
             job.abandon_upload(&self.client).await?;
-            let has_landed = job.state().has_landed();
-            release::write(write, has_landed).await?;
+            release::write(write).await?;
             job.state().advance(Event::Freed);
         }
         if write.store.is_bucket() {

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Response, StatusCode, header};
 
 use crate::auth::Upload;
+use crate::metadata::effect::Effect;
 use crate::origin::{ClientError, Payload, max_object_bytes};
 use crate::s3::{
     Algorithm, Checksum, HeadersExt, MAX_PARTS, MIN_PART_BYTES, PartName, Reply, S3Error, check_length, collect,
@@ -17,7 +18,7 @@ use crate::staging::migrate::transfer::Transfer;
 use crate::staging::multipart::upload::{OpenUpload, locate, no_such_upload, redirected};
 use crate::staging::request::WriteRequest;
 use crate::staging::rule_probe::Plan;
-use crate::staging::store::Part;
+use crate::staging::store::{Group, Part};
 use crate::staging::write_through::WriteThroughReason;
 use crate::staging::{admit, ordering};
 
@@ -93,7 +94,11 @@ async fn complete_open(
     };
     match outcome {
         Staged::Answered(reply) => Ok(reply),
-        Staged::Declined(reason) => complete_at_origin(incoming, open, reason, named, &staged, document).await,
+        // An earlier try of this Complete may have landed unconfirmed.
+        Staged::Declined(reason) => match answer_again(incoming, named, is_pointer_of(&open.group)).await {
+            Ok(reply) => Ok(reply),
+            Err(_) => complete_at_origin(incoming, open, reason, named, &staged, document).await,
+        },
     }
 }
 
@@ -194,7 +199,6 @@ async fn commit_parts(
     let (tried, outcome) = commit(incoming, plan, draft).await;
     tried.submit(incoming).await;
     let write = &tried.write;
-    let is_own = |state: &KeyState| matches!(state, KeyState::Pointer(pointer, _) if pointer.id.group() == open.group);
     Ok(match outcome? {
         Outcome::Done(landed) => {
             let mut reply = result(incoming, &write.record.etag, write.record.checksum.as_ref());
@@ -203,11 +207,8 @@ async fn commit_parts(
         }
         // With `If-None-Match`, an earlier try of this Complete that landed unconfirmed is in its own way.
         Outcome::Refused(reply) if reply.status() == StatusCode::PRECONDITION_FAILED => {
-            Staged::Answered(answer_again(incoming, named, is_own).await.unwrap_or(reply))
+            Staged::Answered(answer_again(incoming, named, is_pointer_of(&open.group)).await.unwrap_or(reply))
         }
-        Outcome::Through(WriteThroughReason::Overwrite) => answer_again(incoming, named, is_own)
-            .await
-            .map_or(Staged::Declined(WriteThroughReason::Overwrite), Staged::Answered),
         Outcome::Refused(reply) => Staged::Answered(reply),
         Outcome::Through(reason) => Staged::Declined(reason),
     })
@@ -251,6 +252,10 @@ async fn complete_at_origin(
     Ok(ordering::send(&incoming, request, Payload::Bytes(document)).await?)
 }
 
+fn is_pointer_of(group: &Group) -> impl Fn(&KeyState) -> bool {
+    move |state| matches!(state, KeyState::Pointer(pointer, _) if pointer.id.group() == *group)
+}
+
 /// A Complete that is sent again succeeds if the key holds what it would have made.
 async fn answer_again(
     incoming: &WriteRequest,
@@ -269,7 +274,9 @@ async fn answer_again(
     if !accepts(&state) || held.is_none_or(|held| !same_etag(held, &etag)) {
         return Err(no_such_upload().into());
     }
-    Ok(result(incoming, &etag, None))
+    // The earlier try may have ended before it had fenced off the moves before it.
+    let fence = incoming.fence_origin(&Effect::write(vec![incoming.call.target.clone()])).await?;
+    Ok(incoming.confirm(fence.as_ref(), result(incoming, &etag, None)).await?)
 }
 
 fn result(incoming: &WriteRequest, etag: &str, checksum: Option<&Checksum>) -> Reply {
