@@ -130,6 +130,7 @@ impl PeerPort {
             }
             route::DISK => staging.answer_peer(call.message()?, call.data).await,
             route::UNNOTED => json(&sources.access.record_for_peer(&call.message()?).await),
+            route::SPOOL => staging.write_cache.parts.answer_peer(call.message()?),
             route::OFFER_BLOCK => json(&call.message::<BlockPush>()?.is_wanted(cache, origins).await?),
             route::PUSH_BLOCK => json(&call.message::<BlockPush>()?.accept(cache, origins, call.data).await?),
             _ => Err(S3Error::new(StatusCode::NOT_IMPLEMENTED, "NotImplemented", "This node has no such route.")),

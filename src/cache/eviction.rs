@@ -98,6 +98,8 @@ pub struct EvictionOrder {
     capacity: u64,
     /// Space promised to fills in flight.
     pub reserved: u64,
+    /// Space that holds the bodies of writes. It can be held for long, so it does not count against the window.
+    pub spooled: u64,
     spare: Queue,
     window: Queue,
     main: Queue,
@@ -112,6 +114,7 @@ impl EvictionOrder {
         Self {
             capacity,
             reserved: 0,
+            spooled: 0,
             spare: Queue::default(),
             window: Queue::default(),
             main: Queue::default(),
@@ -122,7 +125,7 @@ impl EvictionOrder {
     }
 
     pub fn used(&self) -> u64 {
-        self.spare.bytes + self.window.bytes + self.main.bytes + self.pinned.bytes + self.reserved
+        self.spare.bytes + self.window.bytes + self.main.bytes + self.pinned.bytes + self.reserved + self.spooled
     }
 
     pub fn spare_bytes(&self) -> u64 {

@@ -171,21 +171,36 @@ impl Index {
 
     /// Promises `cost` bytes, and gives the blocks whose files must go first.
     pub fn reserve(&self, cost: u64, priority: Priority) -> Option<Vec<Block>> {
+        self.change(|order| self.make_room(order, cost, priority))
+    }
+
+    /// The same for a spool, which may have half of the space.
+    pub fn reserve_for_spool(&self, cost: u64) -> Option<Vec<Block>> {
         self.change(|order| {
-            let immovable =
-                if priority == Priority::Spare { order.used() } else { order.reserved + order.pinned_bytes() };
-            if immovable + cost > self.capacity {
-                return None;
-            }
-            order.reserved += cost;
-            let mut victims = Vec::new();
-            while order.used() > self.capacity
-                && let Some(key) = order.victim(priority, self.now(), &self.entries)
-            {
-                victims.extend(self.take(order, &key));
-            }
+            (order.spooled + cost <= self.capacity / 2).then_some(())?;
+            let victims = self.make_room(order, cost, Priority::Wanted)?;
+            (order.reserved, order.spooled) = (order.reserved - cost, order.spooled + cost);
             Some(victims)
         })
+    }
+
+    fn make_room(&self, order: &mut EvictionOrder, cost: u64, priority: Priority) -> Option<Vec<Block>> {
+        let held = order.reserved + order.spooled + order.pinned_bytes();
+        if (if priority == Priority::Spare { order.used() } else { held }) + cost > self.capacity {
+            return None;
+        }
+        order.reserved += cost;
+        let mut victims = Vec::new();
+        while order.used() > self.capacity
+            && let Some(key) = order.victim(priority, self.now(), &self.entries)
+        {
+            victims.extend(self.take(order, &key));
+        }
+        Some(victims)
+    }
+
+    pub fn release_from_spool(&self, cost: u64) {
+        self.change(|order| order.spooled -= cost);
     }
 
     pub fn release(&self, cost: u64) {

@@ -27,7 +27,13 @@ impl Cache {
     }
 
     /// Says whether the block is in the cache afterwards.
-    pub async fn insert(self: &Arc<Self>, block: Block, name: LabelName, bytes: ByteStream) -> bool {
+    pub async fn insert(
+        self: &Arc<Self>,
+        block: Block,
+        name: LabelName,
+        priority: Priority,
+        bytes: ByteStream,
+    ) -> bool {
         for _ in 0..MAX_WAITS {
             if !self.lacks(&block).await {
                 break;
@@ -35,7 +41,7 @@ impl Cache {
             // Unlike a prefetched block, it gets no second chance.
             match self.claim(block.key, Urgency::Now) {
                 FillEntry::Ours(claim) => {
-                    claim.fill(block, name, Priority::IfReused, async { Some(bytes) }).ended().await;
+                    claim.fill(block, name, priority, async { Some(bytes) }).ended().await;
                     break;
                 }
                 FillEntry::Theirs(_) => {}

@@ -18,6 +18,7 @@ pub mod priority;
 pub mod purge;
 pub mod record;
 pub mod singleflight;
+pub mod spool;
 pub mod volume;
 
 use std::ops::Range;

@@ -214,15 +214,20 @@ impl Volume {
     /// Makes room for the block. `None` if fills in flight hold all the space.
     pub async fn begin(self: &Arc<Self>, block: Block, name: &LabelName, priority: Priority) -> Option<Draft> {
         let victims = self.index.reserve(block.cost(), priority)?;
-        let path = self.dir.join(format!("filling/{:032x}", fastrand::u128(..)));
+        let path = self.new_draft_path();
         let draft =
             Draft { volume: self.clone(), block, label: name.label(&block), priority, path, is_published: false };
         self.unlink(victims).await;
         Some(draft)
     }
 
+    /// The next start deletes what is left under such a name.
+    pub(super) fn new_draft_path(&self) -> PathBuf {
+        self.dir.join(format!("filling/{:032x}", fastrand::u128(..)))
+    }
+
     /// Somebody may have deleted the folder, and with it what the lock was on.
-    fn restore_folders(&self) -> io::Result<()> {
+    pub(super) fn restore_folders(&self) -> io::Result<()> {
         let mut lock = self.lock.lock();
         if lock.is_void() {
             *lock = folder::lock(&self.dir, ROLE).map_err(io::Error::other)?;

@@ -34,6 +34,7 @@ pub mod route {
     pub const FIND_PAGE: &str = "/find-page";
     pub const HAND_IN_PAGE: &str = "/hand-in-page";
     pub const VACANCIES: &str = "/vacancies";
+    pub const SPOOL: &str = "/spool";
     pub const UNNOTED: &str = "/unnoted";
 }
 

@@ -39,6 +39,7 @@ pub struct Rule {
     pub exclusive: bool,
     #[serde(default)]
     pub guard: GuardChoice,
+    pub cache_writes: Option<bool>,
     pub archive_after: Option<IdleDays>,
     pub archive_class: Option<ArchiveClass>,
     archive_by: Option<ArchiveBy>,
@@ -112,6 +113,10 @@ impl Rule {
     /// How many stages hold a write before its reply. A bucket keeps copies of its own.
     pub fn stage_copies(&self) -> usize {
         if self.stage == Some(Stage::Disk) { self.stage_copies.unwrap_or(2) } else { 1 }
+    }
+
+    pub fn caches_writes(&self) -> bool {
+        self.cache_writes.unwrap_or(self.stage.is_some())
     }
 
     pub fn archives_by_copy(&self) -> bool {

@@ -6,7 +6,7 @@ use moka::policy::EvictionPolicy;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use crate::cache::{BLOCK_BYTES, Block, Cache, Data, Grain, LabelName, ObjectId, ObjectInfo};
+use crate::cache::{BLOCK_BYTES, Block, Cache, Data, Grain, LabelName, ObjectId, ObjectInfo, Priority};
 use crate::listing::name::Listing;
 use crate::listing::page::Page;
 use crate::s3::{Target, once};
@@ -93,7 +93,7 @@ impl PageStore {
         let (cache, name) = (self.cache.clone(), LabelName::of(&Target::object(&listing.bucket, &listing.prefix)));
         runtime.spawn(async move {
             let _held = slot;
-            cache.insert(block, name, once(bytes.into())).await
+            cache.insert(block, name, Priority::IfReused, once(bytes.into())).await
         });
     }
 

@@ -113,7 +113,12 @@ impl Node {
         };
         let metadata = Metadata::new(for_metadata, &cache, listings, &config.state_dir, audience);
         metadata.announce_unsent();
-        let precacher = Precacher { cache: cache.clone(), metadata: metadata.clone(), cluster: cluster.clone() };
+        let precacher = Precacher {
+            cache: cache.clone(),
+            metadata: metadata.clone(),
+            cluster: cluster.clone(),
+            rules: rules.clone(),
+        };
         let staging = Staging::start(&config, &origins, &rules, precacher, &engine).await?;
         let node_watcher = own_node.map(|node| node.watch(staging.clone()));
         // An interim node follows no rules, but its reads are uses too.

@@ -4,6 +4,7 @@
 //! does not hold the write's pointer. `migrate/step.rs` keeps it for each copy, and `sweep.rs` frees only data that no record names.
 
 pub mod admit;
+pub mod cache_writes;
 pub mod commit;
 pub mod copy;
 pub mod flush;
@@ -72,6 +73,7 @@ pub struct Staging {
     metadata: Arc<Metadata>,
     cluster: Arc<Cluster>,
     recent: RecentCalls,
+    pub write_cache: Arc<cache_writes::WriteCache>,
     pub losses: Arc<losses::Losses>,
     probes: Live<Vec<Arc<RuleProbe>>>,
     probe_tasks: parking_lot::Mutex<Vec<(Arc<RuleProbe>, AbortOnDropHandle<()>)>>,

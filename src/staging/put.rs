@@ -107,6 +107,7 @@ async fn send_through(incoming: &WriteRequest, write: &StagedWrite) -> Result<Re
     let origin_fence = incoming.fence_origin(&effect).await?;
     let fence = incoming.fence(&effect);
     let outcome = Transfer::new(incoming.as_caller(), &write.store)
+        .caching(incoming.cache_writer())
         .put(request, &write.record.parts[0], true)
         .await
         .map_err(ClientError::from);

@@ -12,6 +12,7 @@ use crate::metadata::fence::Fence;
 use crate::origin::{Origin, S3Client};
 use crate::s3::{HeadersExt, S3Error, Target};
 use crate::staging::Staging;
+use crate::staging::cache_writes::CacheWriter;
 use crate::staging::keep_alive::KeepAlive;
 use crate::staging::lookup::{IfLost, KeyState, WaitError};
 
@@ -31,6 +32,11 @@ pub struct WriteRequest {
 impl WriteRequest {
     pub fn as_caller(&self) -> S3Client {
         S3Client::new(&self.origin, self.call.signer())
+    }
+
+    /// `None` unless what this call writes is to be cached if it goes through.
+    pub fn cache_writer(&self) -> Option<CacheWriter> {
+        CacheWriter::new(&self.staging.write_cache, &self.origin, &self.call)
     }
 
     pub fn fence(&self, effect: &Effect) -> Fence {

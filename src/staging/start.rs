@@ -9,6 +9,7 @@ use crate::config::{Config, Rules, Stage};
 use crate::disk::Engine;
 use crate::live::{Live, live};
 use crate::origin::{Origins, TrafficClass};
+use crate::staging::cache_writes::WriteCache;
 use crate::staging::migrate::lease;
 use crate::staging::migrate::mover::Mover;
 use crate::staging::migrate::precache::Precacher;
@@ -53,6 +54,7 @@ impl Staging {
             metadata: precacher.metadata.clone(),
             cluster: precacher.cluster.clone(),
             recent: RecentCalls::default(),
+            write_cache: WriteCache::new(precacher.clone()),
             losses: Arc::default(),
             mover: Mover::new(origins, rules, precacher, config.staging.bandwidth),
             records: lookup::record_cache(),

@@ -14,8 +14,36 @@ const MAX_BUFFERED_BYTES: u64 = 256 << 10;
 const MAX_DELETE_BYTES: usize = 8 << 20;
 /// Amazon S3 takes a thousand, and some stores take more.
 const MAX_DELETE_KEYS: usize = 10_000;
+/// Ten thousand parts, each with a checksum.
+const MAX_COMPLETE_BYTES: u64 = 4 << 20;
 
-pub async fn forward(incoming: &WriteRequest, upload: Upload) -> Result<Reply, S3Error> {
+pub async fn forward(incoming: &WriteRequest, mut upload: Upload) -> Result<Reply, S3Error> {
+    let call = &incoming.call;
+    match (call.operation, upload.length, incoming.cache_writer()) {
+        (Operation::PutObject | Operation::UploadPart, Some(length), Some(writer)) => {
+            let tee = writer.tee(&mut upload.body, length);
+            let reply = send(incoming, upload).await?;
+            writer.note_put(&call.target, tee, reply.status(), reply.headers());
+            Ok(reply)
+        }
+        (Operation::CompleteMultipartUpload, Some(..=MAX_COMPLETE_BYTES), Some(writer)) => {
+            let mut outgoing = call.outgoing();
+            let document = buffered(&mut outgoing, upload, MAX_COMPLETE_BYTES as usize).await?;
+            let reply = ordering::send(incoming, outgoing, Payload::Bytes(document.clone())).await?;
+            Ok(writer.note_complete(&call.target, document, reply))
+        }
+        (Operation::AbortMultipartUpload, _, Some(writer)) => {
+            let reply = send(incoming, upload).await?;
+            if reply.status().is_success() {
+                writer.note_abort(&call.target);
+            }
+            Ok(reply)
+        }
+        _ => send(incoming, upload).await,
+    }
+}
+
+async fn send(incoming: &WriteRequest, upload: Upload) -> Result<Reply, S3Error> {
     let call = &incoming.call;
     let mut outgoing = call.outgoing();
     let payload = if call.operation == Operation::DeleteObjects {

@@ -4,6 +4,7 @@ mod support;
 
 mod admin_rights;
 mod cache;
+mod cache_writes;
 mod cluster;
 mod cluster_port;
 mod cluster_stage;

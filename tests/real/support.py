@@ -1,10 +1,12 @@
 """Steps and checks that several test files share."""
 
 import json
+import secrets
 from pathlib import Path
 
 from testbed import data
 from testbed.s3 import Keys, send, sts_client
+from testbed.server import free_port
 from testbed.stores import policy
 
 
@@ -74,3 +76,9 @@ def assert_files(folder: Path, sizes):
     assert found == sizes
     for name, size in sizes.items():
         assert same((folder / name).read_bytes(), data.body(size, seed=name)), f"{name} has other bytes"
+
+
+def cluster_tables(folder, count):
+    secret, peers = folder / "secret", [f"127.0.0.1:{free_port()}" for _ in range(count)]
+    secret.write_text(secrets.token_hex(32))
+    return [{"name": f"n{n}", "listen": at, "peers": peers, "secret_file": secret} for n, at in enumerate(peers)]

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from support import assert_served, assume_role, keys_in, put, reader_of, same, stored, warm
+from support import assert_served, assume_role, cluster_tables, keys_in, put, reader_of, same, stored, warm
 from upgrade_support import PART_BYTES, until_staging
 
 from testbed import data
@@ -18,7 +18,7 @@ from testbed.far import await_staging, command, staging_settings
 from testbed.node import Node, origin
 from testbed.relay import Link, Relay
 from testbed.s3 import send
-from testbed.server import free_port, wait_until
+from testbed.server import wait_until
 from testbed.tools import last_release, nearside_binary, run
 
 CHECKPOINT = data.body(1 << 20, seed="checkpoint")
@@ -66,12 +66,6 @@ def reading(nodes, bucket, objects):
             stopping.set()
     for loop in loops:
         loop.result()
-
-
-def cluster_tables(folder, count):
-    secret, peers = folder / "secret", [f"127.0.0.1:{free_port()}" for _ in range(count)]
-    secret.write_text(secrets.token_hex(32))
-    return [{"name": f"n{n}", "listen": at, "peers": peers, "secret_file": secret} for n, at in enumerate(peers)]
 
 
 def await_peers(nodes):

@@ -1,18 +1,19 @@
-//! Pushes the blocks of a staged write to their owners, so that a job which resumes on any node finds them in the
+//! Pushes the blocks of a write to their owners, so that a job which resumes on any node finds them in the
 //! cache.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{Block, Cache, Grain, LabelName, ObjectId, ObjectInfo, Stamp};
+use crate::cache::{Block, Cache, Grain, LabelName, ObjectId, ObjectInfo, Priority, Stamp};
 use crate::cluster::Peer;
 use crate::cluster::peer::TIMEOUT;
 use crate::cluster::rpc::route;
 use crate::origin::{ObjectName, Origin, Origins};
 use crate::s3::{ByteStream, S3Error, Target, one_behind};
 
-/// The only way in which a block is named on a peer's word. That peer computed the ETag from these very bytes.
+/// The only way in which a block is named on a peer's word. That peer computed the ETag from these very bytes, or
+/// was given it by the origin for them.
 #[derive(Serialize, Deserialize)]
 pub struct BlockPush {
     object: ObjectName,
@@ -22,12 +23,22 @@ pub struct BlockPush {
     /// Empty until the write has moved.
     #[serde(default)]
     stamp: Stamp,
+    /// It has `Priority::Wanted`.
+    #[serde(default)]
+    displaces: bool,
 }
 
 impl BlockPush {
-    pub fn new(origin: &Origin, target: &Target, info: &ObjectInfo, block: &Block) -> Self {
+    pub fn new(origin: &Origin, target: &Target, info: &ObjectInfo, block: &Block, priority: Priority) -> Self {
         let (object, offset) = (ObjectName::new(origin, target), block.range().start);
-        Self { object, etag: info.etag.to_string(), size: info.size, offset, stamp: info.stamp() }
+        Self {
+            object,
+            etag: info.etag.to_string(),
+            size: info.size,
+            offset,
+            stamp: info.stamp(),
+            displaces: priority == Priority::Wanted,
+        }
     }
 
     /// False if the owner does not take it.
@@ -48,7 +59,8 @@ impl BlockPush {
     /// Says whether the block is in the cache afterwards.
     pub async fn accept(&self, cache: &Arc<Cache>, origins: &Origins, bytes: ByteStream) -> Result<bool, S3Error> {
         let (block, name, info) = self.block(origins)?;
-        Ok(cache.may_store(&info) && cache.insert(block, name, one_behind(bytes)).await)
+        let priority = if self.displaces { Priority::Wanted } else { Priority::IfReused };
+        Ok(cache.may_store(&info) && cache.insert(block, name, priority, one_behind(bytes)).await)
     }
 
     pub fn block(&self, origins: &Origins) -> Result<(Block, LabelName, ObjectInfo), S3Error> {

@@ -4,23 +4,27 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt};
 
-use crate::cache::{BLOCK_BYTES, Block, Cache, Grain, LabelName, ObjectId, ObjectInfo};
+use crate::cache::{BLOCK_BYTES, Block, Cache, Grain, LabelName, ObjectId, ObjectInfo, Priority};
 use crate::cluster::Cluster;
 use crate::cluster::view::Route;
+use crate::config::Rules;
+use crate::live::Live;
 use crate::metadata::Metadata;
 use crate::metadata::change::Change;
 use crate::origin::Origin;
-use crate::s3::S3Error;
+use crate::s3::{ByteStream, S3Error, Target};
 use crate::staging::migrate::block_push::BlockPush;
 use crate::staging::store::StagedWrite;
 
 /// So many blocks in a row that no cache took say that the rest would fare no better.
-const MAX_FAILURES: u32 = 8;
+pub const MAX_FAILURES: u32 = 8;
 
+#[derive(Clone)]
 pub struct Precacher {
     pub cache: Arc<Cache>,
     pub metadata: Arc<Metadata>,
     pub cluster: Arc<Cluster>,
+    pub rules: Live<Rules>,
 }
 
 impl Precacher {
@@ -32,7 +36,10 @@ impl Precacher {
     /// write is not one to cache.
     pub async fn fill(&self, write: &StagedWrite, origin: &Origin, info: &ObjectInfo) -> bool {
         let capacity = if self.is_pooled() { self.cluster.view().pool_bytes() } else { self.cache.capacity };
-        if info.size != write.record.size || info.size > capacity / 2 || !self.cache.may_store(info) {
+        // A write can outlast its rule.
+        let is_off =
+            self.rules.load().for_object(&write.record.to.bucket, &write.record.to.key).cache_writes == Some(false);
+        if is_off || info.size != write.record.size || info.size > capacity / 2 || !self.cache.may_store(info) {
             return false;
         }
         let (target, mut failures) = (write.record.to.target(), 0);
@@ -41,14 +48,8 @@ impl Precacher {
             let block = Block::at(object, info, Grain::Block, offset);
             self.cache.adopt_staged(&block, &name, info).await;
             let read = || write.read(block.range()).map_err(S3Error::from).boxed();
-            let is_pushed = match self.cluster.route(block.key.place()) {
-                Some(Route { owner, .. }) => {
-                    self.metadata.catch_up(&owner, object).await
-                        && BlockPush::new(origin, &target, info, &block).send(&owner, read()).await
-                }
-                None => false,
-            };
-            failures = if is_pushed || self.cache.insert(block, name.clone(), read()).await { 0 } else { failures + 1 };
+            let is_cached = self.put(origin, &target, info, block, Priority::IfReused, read).await;
+            failures = if is_cached { 0 } else { failures + 1 };
             if failures == MAX_FAILURES {
                 break;
             }
@@ -56,8 +57,33 @@ impl Precacher {
         true
     }
 
+    /// Caches the block at its owner, or else here. `read` gives its bytes.
+    pub async fn put(
+        &self,
+        origin: &Origin,
+        target: &Target,
+        info: &ObjectInfo,
+        block: Block,
+        priority: Priority,
+        read: impl Fn() -> ByteStream,
+    ) -> bool {
+        let is_pushed = match self.cluster.route(block.key.place()) {
+            Some(Route { owner, .. }) => {
+                self.metadata.catch_up(&owner, ObjectId::new(&origin.endpoint, target)).await
+                    && BlockPush::new(origin, target, info, &block, priority).send(&owner, read()).await
+            }
+            None => false,
+        };
+        is_pushed || self.cache.insert(block, LabelName::of(target), priority, read()).await
+    }
+
     /// For a write that was replaced while it was being cached. The later write dropped only the blocks before it.
     pub fn undo(&self, write: &StagedWrite, origin: &Origin) {
-        self.metadata.announce(&[Change::Object(ObjectId::new(&origin.endpoint, &write.record.to.target()))]);
+        self.drop_object(ObjectId::new(&origin.endpoint, &write.record.to.target()));
+    }
+
+    /// On every node.
+    pub fn drop_object(&self, object: ObjectId) {
+        self.metadata.announce(&[Change::Object(object)]);
     }
 }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use crate::origin::{ClientError, OriginRequest, Payload, S3Client};
 use crate::s3::{HeadersExt, PartName, S3Error, Target, headers, same_etag, sigv4, to_base64};
+use crate::staging::cache_writes::CacheWriter;
 use crate::staging::migrate::rate_limiter::RateLimiter;
 use crate::staging::migrate::turn::Turn;
 use crate::staging::store::{Part, StageError, Store};
@@ -40,12 +41,18 @@ pub struct Transfer {
     store: Arc<dyn Store>,
     limiter: Option<RateLimiter>,
     turn: Option<Turn>,
+    cache_writer: Option<CacheWriter>,
 }
 
 impl Transfer {
     /// At full speed, for a client that waits.
     pub fn new(client: S3Client, store: &Arc<dyn Store>) -> Self {
-        Self { client, store: store.clone(), limiter: None, turn: None }
+        Self { client, store: store.clone(), limiter: None, turn: None, cache_writer: None }
+    }
+
+    /// For a write that goes through after all.
+    pub fn caching(self, cache_writer: Option<CacheWriter>) -> Self {
+        Self { cache_writer, ..self }
     }
 
     pub(super) fn limited(self, limiter: RateLimiter) -> Self {
@@ -81,12 +88,17 @@ impl Transfer {
         }
         let failure = Arc::new(Mutex::new(None));
         let failing = failure.clone();
-        let body = data.inspect_err(move |error| *failing.lock() = Some(error.clone())).map_err(S3Error::from).boxed();
+        let mut body =
+            data.inspect_err(move |error| *failing.lock() = Some(error.clone())).map_err(S3Error::from).boxed();
+        let tee = self.cache_writer.as_ref().map(|writer| (writer, writer.tee(&mut body, part.size)));
         let payload = match part.size {
             0 => Payload::EMPTY,
             size => Payload::Stream { body, length: Some(size), sha256: sigv4::UNSIGNED_PAYLOAD.to_owned() },
         };
         let outcome = self.client.call(&request, payload).await;
+        if let (Some((writer, tee)), Ok(reply)) = (tee, &outcome) {
+            writer.note_put(&request.target, tee, reply.status(), reply.headers());
+        }
         let failure = failure.lock().take();
         failure.map_or(Ok(outcome), Err)?.map_err(TransferError::from)
     }

@@ -234,7 +234,10 @@ async fn complete_at_origin(
         .filter_map(|name| staged.get(&name.number).filter(|part| same_etag(&part.etag, &name.etag)))
         .cloned()
         .collect();
-    let sent = Transfer::new(incoming.as_caller(), &open.store).parts(&upload, parts, true).await?;
+    let sent = Transfer::new(incoming.as_caller(), &open.store)
+        .caching(incoming.cache_writer())
+        .parts(&upload, parts, true)
+        .await?;
     // Under KMS the origin's ETags are not the MD5s that the client was given.
     let sent: HashMap<_, _> = sent.into_iter().map(|part| (part.number, part.etag)).collect();
     let renamed: Vec<_> = named
@@ -249,7 +252,11 @@ async fn complete_at_origin(
             multipart::complete_request(&renamed).into(),
         ),
     };
-    Ok(ordering::send(&incoming, request, Payload::Bytes(document)).await?)
+    let reply = ordering::send(&incoming, request, Payload::Bytes(document.clone())).await?;
+    Ok(match incoming.cache_writer() {
+        Some(writer) => writer.note_complete(&upload, document, reply),
+        None => reply,
+    })
 }
 
 fn is_pointer_of(group: &Group) -> impl Fn(&KeyState) -> bool {

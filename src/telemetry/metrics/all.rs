@@ -61,6 +61,8 @@ metrics! {
     PREFETCHED_BYTES: StripedCounter = "nearside_prefetched_bytes_total", "Bytes loaded from listed prefixes.";
     CACHE_PINNED_BYTES: AtomicGauge = "nearside_cache_pinned_bytes", "Disk space that pinned blocks hold.";
     CACHE_SPARE_BYTES: AtomicGauge = "nearside_cache_spare_bytes", "Disk space that copies of peers' blocks hold until it is needed.";
+    CACHE_SPOOLED_BYTES: AtomicGauge = "nearside_cache_spooled_bytes", "Disk space that the bodies of writes hold until they are blocks.";
+    CACHED_WRITE_BYTES: Counter = "nearside_cached_write_bytes_total", "Bytes that went through this node to an origin, and were then cached.";
     IO_ENGINE: AtomicGauge = "nearside_io_engine", "1 for the disk engine in use.", ["engine"];
     DISK_SET_ASIDE: AtomicGauge = "nearside_disk_set_aside", "1 while a folder's disk is hung or failing.", ["dir"];
 
