@@ -129,6 +129,7 @@ impl PeerPort {
                 json(&saved.map_err(|error| S3Error::internal(format!("The pins cannot be saved: {error}.")))?)
             }
             route::DISK => staging.answer_peer(call.message()?, call.data).await,
+            route::UPLOADS => json(&staging.find_uploads_for_peer(&call.message()?).await?),
             route::UNNOTED => json(&sources.access.record_for_peer(&call.message()?).await),
             route::SPOOL => staging.write_cache.parts.answer_peer(call.message()?),
             route::OFFER_BLOCK => json(&call.message::<BlockPush>()?.is_wanted(cache, origins).await?),

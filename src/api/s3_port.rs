@@ -13,6 +13,7 @@ use crate::auth::S3Request;
 use crate::net::{Body, Connection, Handler, error_response, receive};
 use crate::origin::is_own_via;
 use crate::s3::{HeadersExt, Operation, S3Error, Target, bucket_in_host, headers, xml};
+use crate::staging::multipart::list_uploads;
 use crate::staging::route::is_about_staged_upload;
 
 impl Handler for Proxy {
@@ -78,6 +79,9 @@ impl Proxy {
         match call.method {
             Method::GET if is_about_staged_upload(&call) => {
                 connection.admit(Box::pin(self.writer.serve(origin, call, receive(body, connection))).await?)
+            }
+            Method::GET if list_uploads::is_served(&self.staging, &call) => {
+                connection.admit(Box::pin(list_uploads::serve(&self.staging, origin, &call)).await?.map(Body::from))
             }
             Method::GET | Method::HEAD => {
                 let response = self.prefetcher.follow(origin, &call, pin!(self.reader.serve(origin, &call))).await?;

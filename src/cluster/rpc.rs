@@ -29,6 +29,7 @@ pub mod route {
     pub const STATUS: &str = "/status";
     pub const EVICT: &str = "/evict";
     pub const DISK: &str = "/disk";
+    pub const UPLOADS: &str = "/uploads";
     pub const OFFER_BLOCK: &str = "/wants";
     pub const PUSH_BLOCK: &str = "/give";
     pub const FIND_PAGE: &str = "/find-page";

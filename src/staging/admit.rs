@@ -12,6 +12,7 @@ use crate::origin::{ClientError, S3Client};
 use crate::s3::{Algorithm, Checksum, HeadersExt, Query, S3Error, Target, date, fingerprint, headers, needs_restore};
 use crate::staging::guard::Guard;
 use crate::staging::origin_fence;
+use crate::staging::own_uploads;
 use crate::staging::pointer::Pointer;
 use crate::staging::recent::Permit;
 use crate::staging::request::WriteRequest;
@@ -180,7 +181,7 @@ fn permit_key(incoming: &WriteRequest) -> u128 {
 async fn trial_upload(incoming: &WriteRequest, headers: HeaderMap) -> Result<(Permit, HeaderMap), ClientError> {
     let (caller, node, at) = (incoming.as_caller(), S3Client::as_node(&incoming.origin), clock::now());
     let target = Target::object(&incoming.call.target.bucket, &incoming.call.target.key);
-    let (id, reply) = caller.create_upload(&target, headers).await?;
+    let (id, reply) = own_uploads::create(&caller, &target, headers).await?;
     let upload = target.with("uploadId", id);
     tokio::spawn(async move {
         if caller.delete(&upload).await.is_err()

@@ -19,6 +19,7 @@ pub mod multipart;
 pub mod only_copies;
 pub mod ordering;
 pub mod origin_fence;
+pub mod own_uploads;
 pub mod peer_server;
 pub mod pointer;
 pub mod probe;

@@ -49,6 +49,7 @@ mod staging_commands;
 mod staging_copies;
 mod staging_exclusive;
 mod staging_failures;
+mod staging_listings;
 mod staging_model;
 mod staging_order;
 mod staging_reads;

@@ -1,5 +1,7 @@
 //! The calls on a multipart upload.
 
+use std::time::SystemTime;
+
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, MultipartUpload, Part};
 use bytes::Bytes;
 use http::{HeaderMap, Response};
@@ -21,6 +23,12 @@ macro_rules! checksum_in {
         }
         .filter(|value| !value.is_empty())
     };
+}
+
+pub struct PartsPage {
+    /// Each with its date.
+    pub parts: Vec<(PartName, Option<SystemTime>)>,
+    pub is_truncated: bool,
 }
 
 impl S3Client {
@@ -96,24 +104,35 @@ impl S3Client {
     }
 
     pub async fn list_parts(&self, upload: &Target) -> Result<Vec<PartName>, ClientError> {
-        const ROOT: &str = "ListPartsResult";
         let mut parts: Vec<PartName> = Vec::new();
         loop {
             let after = parts.last().map_or(0, |part| part.number);
-            let call = Call::new(upload, |s3, bucket, key| {
-                let list = s3.list_parts().bucket(bucket).key(key).part_number_marker(after.to_string());
-                list.set_upload_id(parameter(upload, "uploadId")).send()
-            });
-            let page = self.read(call.await?, ROOT).await?;
-            for part in page.parts() {
-                parts.push(name_of(part).ok_or_else(|| ClientError::unreadable(ROOT))?);
-            }
+            let page = self.page_of_parts(upload, after, None).await?;
+            parts.extend(page.parts.into_iter().map(|(part, _)| part));
             let has_advanced =
                 parts.last().is_some_and(|last| last.number > after && last.number < multipart::MAX_PARTS);
-            if !has_advanced || page.is_truncated != Some(true) {
+            if !has_advanced || !page.is_truncated {
                 return Ok(parts);
             }
         }
+    }
+
+    pub async fn page_of_parts(
+        &self,
+        upload: &Target,
+        after: u32,
+        limit: Option<i32>,
+    ) -> Result<PartsPage, ClientError> {
+        const ROOT: &str = "ListPartsResult";
+        let call = Call::new(upload, |s3, bucket, key| {
+            let list = s3.list_parts().bucket(bucket).key(key).part_number_marker(after.to_string());
+            list.set_max_parts(limit).set_upload_id(parameter(upload, "uploadId")).send()
+        });
+        let page = self.read(call.await?, ROOT).await?;
+        let dated = |part: &Part| Some((name_of(part)?, part.last_modified.and_then(|date| date.try_into().ok())));
+        let parts =
+            page.parts().iter().map(dated).collect::<Option<_>>().ok_or_else(|| ClientError::unreadable(ROOT))?;
+        Ok(PartsPage { parts, is_truncated: page.is_truncated == Some(true) })
     }
 
     /// The first page of the open uploads whose keys begin with the target's.

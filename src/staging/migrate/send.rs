@@ -14,6 +14,7 @@ use crate::staging::migrate::state::Event;
 use crate::staging::migrate::transfer::{Transfer, TransferError};
 use crate::staging::migrate::turn::Turn;
 use crate::staging::origin_fence;
+use crate::staging::own_uploads;
 
 impl Job {
     /// Whatever the outcome, only a HEAD will tell what the key holds.
@@ -120,7 +121,7 @@ impl Job {
             }
             self.abandon_upload(client).await?;
         }
-        let (id, _) = client.create_upload(&self.target(), record.to.header_map()).await?;
+        let (id, _) = own_uploads::create(client, &self.target(), record.to.header_map()).await?;
         self.state().origin_upload_id = Some(id.clone());
         self.save_record(Duration::MAX).await;
         faults::crash_point("move_begun");

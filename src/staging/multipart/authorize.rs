@@ -4,6 +4,7 @@
 use crate::origin::{ClientError, Payload, S3Client};
 use crate::s3::{S3Error, Target};
 use crate::staging::multipart::upload::{OpenUpload, no_such_upload, redirected};
+use crate::staging::own_uploads;
 use crate::staging::request::WriteRequest;
 use crate::telemetry::trace;
 
@@ -27,9 +28,11 @@ async fn at_origin(incoming: &WriteRequest, open: &OpenUpload) -> Result<(), Cli
     let initiator = if is_initiator { incoming.as_caller() } else { node.clone() };
     // A task of its own, so that the empty upload is aborted even if the client hangs up.
     let task = tokio::spawn(trace::carry(async move {
-        let created = match initiator.create_upload(&to.target(), to.header_map()).await {
+        let created = match own_uploads::create(&initiator, &to.target(), to.header_map()).await {
             // The right to write may have ended, and the right to abort not.
-            Err(ClientError::Refused(_)) if is_initiator => node.create_upload(&to.target(), to.header_map()).await,
+            Err(ClientError::Refused(_)) if is_initiator => {
+                own_uploads::create(&node, &to.target(), to.header_map()).await
+            }
             created => created,
         };
         let unasked = |error| S3Error::unavailable(format!("The origin cannot be asked about this call: {error}."));

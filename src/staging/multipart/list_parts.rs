@@ -1,12 +1,16 @@
-//! ListParts.
+//! ListParts. Of the staged parts' records, it reads only those of the page.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::origin::ClientError;
-use crate::s3::{Reply, S3Error, STANDARD, headers, number, xml, xml_reply};
+use crate::s3::{MAX_PARTS, PartName, Reply, S3Error, STANDARD, headers, number, xml, xml_reply};
 use crate::staging::multipart::authorize;
+use crate::staging::multipart::upload::OpenUpload;
 use crate::staging::request::WriteRequest;
+use crate::staging::store::{CALLS_AT_ONCE, PARTS, Part};
 
 const MAX_LISTED_PARTS: u64 = 1000;
 
@@ -23,34 +27,60 @@ pub async fn serve(incoming: &WriteRequest) -> Result<Reply, ClientError> {
     let (marker, limit) =
         (parameter("part-number-marker", 0)?, parameter("max-parts", MAX_LISTED_PARTS)?.min(MAX_LISTED_PARTS));
 
-    let staged = open.store.load_parts(&open.group).await.map_err(S3Error::from)?;
-    let mut parts: BTreeMap<_, _> = staged.iter().map(|part| (u64::from(part.number), part.name(true))).collect();
-    if let Some(upload) = open.at_origin() {
-        parts
-            .extend(incoming.as_caller().list_parts(&upload).await?.into_iter().map(|part| (part.number.into(), part)));
-    }
-    let mut rest = parts.range(marker + 1..);
-    let page: Vec<_> = rest.by_ref().take(limit as usize).collect();
-    let now = humantime::format_rfc3339_millis(SystemTime::now());
+    let (page, is_truncated) = page(incoming, &open, marker.min(MAX_PARTS.into()) as u32, limit as usize).await?;
     let fields = [
         ("Bucket", target.bucket.clone()),
         ("Key", target.key.clone()),
         ("UploadId", target.query.get("uploadId").unwrap_or_default().to_owned()),
         ("StorageClass", open.record.to.header(headers::STORAGE_CLASS.as_str()).unwrap_or(STANDARD).to_owned()),
         ("PartNumberMarker", marker.to_string()),
-        ("NextPartNumberMarker", page.last().map_or(0, |(number, _)| **number).to_string()),
+        ("NextPartNumberMarker", page.last().map_or(0, |(part, _)| part.number).to_string()),
         ("MaxParts", limit.to_string()),
-        ("IsTruncated", rest.next().is_some().to_string()),
+        ("IsTruncated", is_truncated.to_string()),
     ];
     let fields =
         fields.into_iter().chain(open.record.to.algorithm().map(|algorithm| ("ChecksumAlgorithm", algorithm.name())));
-    let entries = page.iter().map(|(_, part)| {
-        format!(
-            "<Part>{}<LastModified>{now}</LastModified><Size>{}</Size></Part>",
-            part.fields(),
-            part.size.unwrap_or(0)
-        )
+    let entries = page.iter().map(|(part, date)| {
+        let (date, size) = (humantime::format_rfc3339_millis(UNIX_EPOCH.max(*date)), part.size.unwrap_or(0));
+        format!("<Part>{}<LastModified>{date}</LastModified><Size>{size}</Size></Part>", part.fields())
     });
     let content: String = fields.map(|(name, text)| xml::element(name, &text)).chain(entries).collect();
     Ok(xml_reply(xml::document("ListPartsResult", &content)))
+}
+
+/// The parts after `marker` with their dates, and whether more follow.
+async fn page(
+    incoming: &WriteRequest,
+    open: &OpenUpload,
+    marker: u32,
+    limit: usize,
+) -> Result<(Vec<(PartName, SystemTime)>, bool), ClientError> {
+    let entries = open.store.list(&open.group.under(PARTS)).await.map_err(S3Error::from)?;
+    let numbered =
+        entries.iter().filter_map(|it| Some((it.name.rsplit_once('.')?.1.parse().ok()?, (None, it.modified))));
+    // A staged part has no name until its record is read.
+    let mut parts: BTreeMap<u32, (Option<PartName>, SystemTime)> = numbered.collect();
+    let mut is_truncated = false;
+    if let Some(upload) = open.at_origin() {
+        let there = incoming.as_caller().page_of_parts(&upload, marker, Some(limit.max(1) as i32)).await?;
+        is_truncated = there.is_truncated;
+        // Beyond the origin's page, a staged part may have been replaced.
+        if let Some((last, _)) = there.parts.last().filter(|_| is_truncated) {
+            parts.retain(|number, _| *number <= last.number);
+        }
+        parts.extend(
+            there.parts.into_iter().map(|(part, date)| (part.number, (Some(part), date.unwrap_or(UNIX_EPOCH)))),
+        );
+    }
+    let rest = parts.split_off(&(marker + 1));
+    is_truncated |= rest.len() > limit;
+    let loads = stream::iter(rest).take(limit).map(|(number, (name, date))| async move {
+        let name = match name {
+            None => open.store.load::<Part>(&open.group.part_name(number)).await?.map(|part| part.name(true)),
+            name => name,
+        };
+        Ok::<_, S3Error>(name.map(|name| (name, date)))
+    });
+    let page: Vec<_> = loads.buffered(CALLS_AT_ONCE).try_collect().await?;
+    Ok((page.into_iter().flatten().collect(), is_truncated))
 }

@@ -8,5 +8,7 @@ pub mod authorize;
 pub mod complete;
 pub mod create;
 pub mod list_parts;
+pub mod list_uploads;
+pub mod open_uploads;
 pub mod part;
 pub mod upload;

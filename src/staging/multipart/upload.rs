@@ -10,7 +10,7 @@ use crate::staging::lookup::IfLost;
 use crate::staging::request::WriteRequest;
 use crate::staging::store::{Group, StageError, Store, UploadId, UploadRecord};
 use crate::staging::write_through::WriteThroughReason;
-use crate::staging::{admit, release};
+use crate::staging::{admit, own_uploads, release};
 
 /// An upload that is neither completed nor aborted.
 pub struct OpenUpload {
@@ -79,7 +79,7 @@ impl OpenUpload {
         // If that was the move of an earlier try of this upload's Complete, it has closed the upload.
         Self::require(incoming).await?;
         reason.count(&target);
-        let (id, _) = incoming.as_caller().create_upload(&target, self.record.to.header_map()).await?;
+        let (id, _) = own_uploads::create(&incoming.as_caller(), &target, self.record.to.header_map()).await?;
         // Another node may have done the same meanwhile, and all parts must go to one upload.
         let saved = self.store.load::<UploadRecord>(&self.group.upload_name()).await.ok().flatten();
         self.record.origin_upload_id = saved.and_then(|saved| saved.origin_upload_id);
