@@ -9,7 +9,7 @@ use http::Method;
 use parking_lot::Mutex;
 
 use crate::faults;
-use crate::origin::{OriginRequest, Payload, S3Client};
+use crate::origin::{OriginRequest, Payload, S3Client, TrafficClass};
 use crate::s3::{S3Error, Target};
 use crate::staging::pointer::Pointer;
 use crate::staging::store::WriteId;
@@ -67,7 +67,8 @@ impl Losses {
             let mut due: Vec<_> = self.0.lock().iter().map(|(name, loss)| (loss.checked, name.clone())).collect();
             due.sort_unstable();
             due.truncate(CHECKS_PER_PERIOD);
-            stream::iter(due).for_each_concurrent(None, |(_, name)| self.check_named(name)).await;
+            let checks = stream::iter(due).for_each_concurrent(None, |(_, name)| self.check_named(name));
+            TrafficClass::Background.scope(checks).await;
         }
     }
 

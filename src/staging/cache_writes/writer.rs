@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use crate::auth::S3Request;
 use crate::cache::ObjectId;
 use crate::cache::spool::SpoolWriter;
-use crate::origin::{Origin, S3Client};
+use crate::origin::{Origin, S3Client, TrafficClass};
 use crate::s3::{ByteStream, HeadersExt, MAX_PARTS, PartName, Reply, Target, etag_of_parts, headers, same_etag, xml};
 use crate::staging::cache_writes::fill::{Lookout, Receipt, WriteCache};
 use crate::staging::cache_writes::parts::{self, PartTry, Source, UploadName};
@@ -146,7 +146,7 @@ fn in_background(work: impl Future<Output = ()> + Send + 'static) {
     if let Ok(slot) = FILLS.try_acquire() {
         let held = (slot, Counted::new(&metrics::FILLS));
         tokio::spawn(trace::carry(async move {
-            work.await;
+            TrafficClass::Background.scope(work).await;
             drop(held);
         }));
     }
