@@ -4,6 +4,7 @@ from functools import partial
 
 from benches.harness import Scenario
 from benches.scenarios import (
+    bad_origin,
     cluster,
     cluster_epochs,
     cold,
@@ -27,6 +28,7 @@ SCENARIOS: dict[str, Scenario] = {
     "disk": disk.uncached_pages,
     "far": cold.far_object,
     "cold": cold.near_objects,
+    "bad-origin": bad_origin.beside_direct,
     "p99": warm.tail_latency,
     "peer": warm.from_a_peer,
     "three-nodes": cluster.three_nodes,
