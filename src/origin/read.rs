@@ -48,7 +48,7 @@ impl Read {
     /// Gives the origin's answer, or its last failure.
     pub async fn send(&self, tries: &Tries) -> Result<Reply, SendError> {
         let (is_get, began) = (self.is_get(), Instant::now());
-        if let Some(failure) = tries.given_up().filter(|_| is_get) {
+        if let Some(failure) = tries.given_up() {
             return relayed(failure);
         }
         let (mut backoff, mut connection) = (Backoff::new(backoff::ORIGIN), Connection::Any);

@@ -22,7 +22,7 @@ struct State {
     /// Since a GET was last answered.
     spent: u32,
     has_begun: bool,
-    /// What the GET met that gave up. Further GETs get it too, without a request.
+    /// What the GET met that gave up. Further reads get it too, without a request.
     given_up: Option<Failure>,
 }
 

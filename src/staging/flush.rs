@@ -39,8 +39,11 @@ pub struct FlushProgress {
 
 impl FlushProgress {
     pub(super) fn of(jobs: &[Arc<Job>]) -> Self {
-        let cause =
-            |job: &Arc<Job>| job.state().failure().map(|failure| format!("{}: {}", job.target(), failure.cause));
+        let cause = |job: &Arc<Job>| {
+            let state = job.state();
+            let cause = state.failure().map(|failure| failure.cause.as_str()).or(job.stall());
+            cause.map(|cause| format!("{}: {cause}", job.target()))
+        };
         Self {
             pending_writes: jobs.len() as u64,
             pending_bytes: jobs.iter().map(|job| job.write.record.size).sum(),

@@ -75,8 +75,7 @@ impl Staging {
                     cause: failure.cause.clone(),
                     is_lost: state.is_lost(),
                 });
-            } else if state.is_pending() && job.stalls.is_stalled() {
-                let cause = "a store has left one of its requests unanswered".to_owned();
+            } else if let Some(cause) = job.stall().filter(|_| state.is_pending()).map(str::to_owned) {
                 status.stuck.push(StuckMove { object: job.target().to_string(), cause, is_lost: false });
             }
         }

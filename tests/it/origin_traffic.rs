@@ -135,6 +135,18 @@ async fn a_download_outlasts_a_spell_of_throttling_and_the_limit_recovers() -> R
 }
 
 #[tokio::test]
+async fn a_load_sits_out_a_spell_of_throttling() -> Result<()> {
+    let rig = Rig::start().await?;
+    let data = rig.put("data/k", 4 * BLOCK);
+    rig.store.fail(20, SLOW_DOWN, is_get);
+    rig.via.head("data/k").range("0-0").await?.source("miss");
+    rig.store.reset_counts();
+    rig.via.get("data/k").await?.holds(&data);
+    assert_eq!(rig.count(is_get), 0);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_reply_is_cut_in_the_end_if_the_origin_never_recovers() -> Result<()> {
     let rig = Rig::start().await?;
     rig.put("data/k", 2 * BLOCK);
@@ -169,6 +181,12 @@ async fn a_throttled_get_costs_four_requests_by_any_path() -> Result<()> {
         assert!(!reply.text().contains("nearside:"), "the error is not the origin's own");
         assert_eq!(rig.count(|_| true), 4, "{:#?}", rig.store.requests());
     }
+    rig.store.clear_faults();
+    rig.store.fail_always(Fault::Error(429, "TooManyRequests"), everything);
+    rig.store.reset_counts();
+    rig.put("data/new", KIB);
+    rig.via.get("data/new").await?.is_error(429, "TooManyRequests");
+    assert_eq!(rig.count(|_| true), 4);
     Ok(())
 }
 
@@ -197,13 +215,14 @@ async fn retries_stop_when_their_budget_is_spent() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_considered_answer_is_relayed_after_one_request() -> Result<()> {
+async fn a_considered_answer_is_relayed_after_one_get() -> Result<()> {
     let rig = Rig::start().await?;
     rig.put("data/k", KIB);
     for (status, code) in [(403, "AccessDenied"), (404, "NoSuchKey"), (501, "NotImplemented"), (507, "Full")] {
         for read in both_ways(&rig, "data/k") {
             rig.store.reset_counts();
-            rig.store.fail(1, Fault::Error(status, code), is_get);
+            rig.store.clear_faults();
+            rig.store.fail_always(Fault::Error(status, code), |_| true);
             read.await?.is_error(status, code);
             assert_eq!(rig.count(is_get), 1);
         }

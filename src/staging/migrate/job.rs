@@ -62,6 +62,11 @@ impl Job {
         self.state.lock()
     }
 
+    /// Why the move does not get on, though no try of it has failed.
+    pub fn stall(&self) -> Option<&'static str> {
+        self.stalls.is_stalled().then_some("a store has left one of its requests unanswered")
+    }
+
     pub fn target(&self) -> Target {
         self.write.record.to.target()
     }
