@@ -1,5 +1,7 @@
 //! Sending a request to an origin: finding the bucket's region, and trying again where that is safe.
 
+use std::time::Instant;
+
 use backon::BackoffBuilder;
 use http::Method;
 
@@ -114,7 +116,13 @@ impl Origin {
             let slot = self.traffic.admit(class).await?;
             let region = self.region_of(&outgoing.target.bucket);
             let head = self.locate(&outgoing.target, &region).sign(signer, outgoing, &payload_hash).await?;
-            let outcome = self.traffic.exchange(slot, head, &mut payload, terms.deadline.get(), connection).await;
+            let (deadline, began) = (self.traffic.silences.deadline(&outgoing.target, terms.deadline), Instant::now());
+            let outcome = self.traffic.exchange(slot, head, &mut payload, deadline.get(), connection).await;
+            match &outcome {
+                Err(_) if began.elapsed() >= deadline.get() => self.traffic.silences.note(&outgoing.target, deadline),
+                Ok(_) if outgoing.method == Method::PUT => self.traffic.silences.forget(&outgoing.target),
+                _ => {}
+            }
             let pause = pauses.next().filter(|_| payload.is_some());
             if let Some(pause) = pause.filter(|_| terms.allow_another(&outcome) && self.traffic.may_retry(class)) {
                 connection = if outcome.is_ok() { Connection::Any } else { Connection::New };

@@ -9,6 +9,7 @@ use http::{Request, StatusCode};
 use crate::origin::budget::{self, Budget};
 use crate::origin::class::TrafficClass;
 use crate::origin::connections::Connection;
+use crate::origin::deadlines::Silences;
 use crate::origin::latency::Latency;
 use crate::origin::limiter::{LEASE, Limiter, Slot};
 use crate::origin::request::Payload;
@@ -28,6 +29,7 @@ pub struct Traffic {
     /// The waits for a read's head, and for each stride of its body.
     pub heads: Latency,
     pub strides: Latency,
+    pub silences: Silences,
 }
 
 impl Traffic {
@@ -39,6 +41,7 @@ impl Traffic {
             hedges: Budget::new(budget::HEDGES),
             heads: Latency::new(MIN_SLOW_HEAD),
             strides: Latency::new(MIN_SLOW_STRIDE),
+            silences: Silences::default(),
         })
     }
 

@@ -280,13 +280,19 @@ async fn a_read_outlasts_its_callers_keys() -> Result<()> {
 }
 
 #[tokio::test]
-async fn an_unanswered_part_of_a_move_is_sent_again() -> Result<()> {
+async fn an_unanswered_part_of_a_move_is_sent_again_and_given_longer() -> Result<()> {
     let (site, node, via) = staging(Stage::Disk).await?;
     let data = pattern(1, SLOW);
     let upload = Upload::of(&via, "data/k", data.clone()).await?;
     site.far.fail(1, Fault::HoldRequest(Gate::default()), is_move);
-    node.set(DIVISOR, 20).await?;
+    let slow = Gate::default();
+    site.far.fail(1, Fault::HoldRequest(slow.clone()), is_move);
+    node.set(DIVISOR, 15).await?;
     upload.complete().await?.is(200);
+    until_held(&slow).await?;
+    // Past the first try's deadline.
+    tokio::time::sleep(Duration::from_millis(3200)).await;
+    slow.open();
     node.flush().await?;
     assert_eq!((site.far.data("data/k"), site.count(is_move)), (Some(data), 2));
     Ok(())
