@@ -37,6 +37,7 @@ pub struct RequestObserver {
 /// Counts a read that has waited for the origin under its folders, for `status`.
 pub fn note_wait(object: &Target, rules: &Live<Rules>, response: &Response<Body>) {
     let folders = match response.headers().get(headers::CACHE_SOURCE).map(HeaderValue::as_bytes) {
+        _ if object.key.is_empty() => return,
         Some(b"hit" | b"peer") if trace::has_asked_origin() => &WAITING_HITS,
         Some(b"miss") if response.status().is_success() => &MISSES,
         _ => return,

@@ -16,6 +16,7 @@ use crate::metadata::validations::Ticket;
 use crate::origin::TrafficClass;
 use crate::s3::{Reply, S3Error, range_in, stream};
 use crate::staging::{POINTER_HEADER, Pointer};
+use crate::telemetry::trace;
 
 /// An origin that is silent for this long counts as unreachable, though the request goes on.
 const SILENCE: Duration = Duration::from_secs(5);
@@ -170,6 +171,8 @@ pub async fn by_opening(
 /// A HEAD in this caller's name that began after this call, so it is as good as one of the call's own.
 async fn shared_head(fetcher: &Fetcher) -> Result<(Ticket, StatusCode, HeaderMap), S3Error> {
     let arrived = Instant::now();
+    // The read waits for the origin, whoever sends the HEAD.
+    trace::note_origin_request();
     let send = async || {
         let ticket = fetcher.sources.metadata.validations.begin(&fetcher.key);
         let (head, _) = watched(fetcher, fetcher.head()).await?.into_parts();

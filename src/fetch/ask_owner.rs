@@ -15,7 +15,7 @@ use crate::fetch::source::{BlockSource, CacheStatus};
 use crate::metadata::answers::Terms;
 use crate::metadata::validations::Answer;
 use crate::s3::{ByteStream, HeadersExt, from_base64};
-use crate::telemetry::metrics;
+use crate::telemetry::{metrics, trace};
 
 #[derive(Clone, Copy)]
 pub struct Question {
@@ -75,6 +75,10 @@ impl Fetcher {
             let (len, status) = (asked.max_bytes.min(info.size), CacheStatus::of_peer(reply.headers()));
             let has_bytes = len > 0 && reply.headers().number(header::CONTENT_LENGTH) == Some(len);
             metrics::SHARED_ANSWERS.inc();
+            if ages[0] == 0 {
+                // The owner has asked the origin while this read waited.
+                trace::note_origin_request();
+            }
             return Ok(Lent {
                 answer: Answer { info, at, confirmed, permits: [].into() },
                 bytes: has_bytes.then(|| (reply.into_body(), len, status)),

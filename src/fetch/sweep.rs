@@ -44,6 +44,7 @@ pub async fn list_for(fetcher: &Arc<Fetcher>, client: S3Client, doubted: Instant
     let prefix = of_rule.unwrap_or_else(|| Prefix { bucket: bucket.clone(), key: String::new() });
     let coordinator = sources.cluster.route(fingerprint(&[prefix.to_string().as_bytes()]) as u64).map(|it| it.owner);
     let lister = Lister { fetcher: fetcher.clone(), client, prefix, coordinator, doubted };
+    trace::note_origin_request();
     // Other readers wait for its pages, so it goes on if this one hangs up.
     let listing = tokio::spawn(trace::carry(async move {
         let began = Instant::now();

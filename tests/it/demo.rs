@@ -31,7 +31,7 @@ async fn it_times_epochs_reads_and_writes_and_cleans_up() -> Result<()> {
     }
     let requests = |epoch| output.lines().find(|line| line.starts_with(epoch))?.rsplit(' ').next()?.parse::<u32>().ok();
     assert_eq!(requests("direct"), Some(303), "{output}");
-    for (epoch, expected) in [("first", 300..604), ("second", 0..303)] {
+    for (epoch, expected) in [("first", 300..345), ("second", 0..10)] {
         assert!(requests(epoch).is_some_and(|count| expected.contains(&count)), "{output}");
     }
     for start in ["staged", "then flush", "After the flush"] {

@@ -153,3 +153,15 @@ async fn nothing_is_saved_while_the_origin_has_sent_more_than_was_read() -> Resu
     assert_eq!(rig.node.status().await?["traffic"]["saved"]["bytes"], 0);
     Ok(())
 }
+
+#[tokio::test]
+async fn readers_who_share_a_head_all_count_as_waiting() -> Result<()> {
+    let rig = Rig::start().await?;
+    rig.put_warm("data/set/one", 10).await?;
+    for reading in (0..30).map(|_| begin(rig.via.get("data/set/one"))).collect::<Vec<_>>() {
+        reading.await??.source("hit");
+    }
+    let traffic = &rig.node.status().await?["traffic"];
+    assert_eq!((&traffic["waiting_hits"][""]["data/set/"], &traffic["saved"]["requests"]), (&30.into(), &0.into()));
+    Ok(())
+}
