@@ -73,6 +73,7 @@ def render_config(tmp_path: Path, values: str, *flags: str) -> str:
         ("{rule: [{prefix: 'https://store/lab/'}]}", "/config/rule/0/prefix"),
         ("{rule: [{prefix: lab/, max_age: 600}]}", "/config/rule/0/max_age"),
         ("{rule: [{prefix: lab/, max_age: 10M}]}", "/config/rule/0/max_age"),
+        ("{rule: [{prefix: lab/, stage: disk, stage_copies: 1.5}]}", "/config/rule/0/stage_copies"),
         ("{staging: {bandwidth: 200Mb/s}}", "/config/staging/bandwidth"),
     ],
 )
@@ -112,7 +113,7 @@ def loads(tmp_path: Path, config: str) -> bool:
     return is_loaded
 
 
-def rule(**keys: str) -> dict[str, object]:
+def rule(**keys: object) -> dict[str, object]:
     return {"rule": [{"prefix": "lab/", **keys}]}
 
 
@@ -126,6 +127,9 @@ GOOD: list[dict[str, object]] = [
     {"cluster": {"peers": ["[::1]:7375", "dns:peers:7375"], "secret_file": "/mnt/c$/[$]x"}},
     {"origin": [{"region": "eu-west-1", "addressing": "path", "buckets": ["t:lab-*"]}]},
     rule(stage="s3://near/[$]x y", max_age="0s"),
+    *(rule(stage="disk", stage_copies=copies, exclusive=True) for copies in (1, 5)),
+    rule(stage="s3://near", exclusive=True),
+    rule(prefix="", exclusive=False),
     rule(archive_after="24h", archive_class="GLACIER_IR", max_age="2wk"),
 ]
 BAD: list[dict[str, object]] = [
@@ -138,6 +142,11 @@ BAD: list[dict[str, object]] = [
     rule(prefix="", stage="disk"),
     rule(stage="disk", max_age="10m"),
     rule(stage="s3://near/{{run}}"),
+    *(rule(stage="disk", stage_copies=copies) for copies in (0, 6, "two")),
+    rule(stage_copies=2),
+    rule(stage="s3://near", stage_copies=2),
+    rule(stage="disk", exclusive="always"),
+    rule(prefix="", exclusive=True),
     rule(stage_min_size="1.2.3MiB"),
     *({"datasets": [url]} for url in ("lab/", "s3://lab/*.jpg", "s3://lab/a/ s3://lab/b/", "s3://$BUCKET/", "")),
     {"domains": [".s3.test"]},

@@ -110,6 +110,9 @@ seccompProfile: {type: RuntimeDefault}
 }}
 {{- /* Helm reads every number as a float, which TOML would write as 4.0. */}}
 {{- with $config.threads }}{{- $_ := set $config "threads" (int .) }}{{- end }}
+{{- range $rule := $config.rule }}
+{{- if hasKey $rule "stage_copies" }}{{- $_ := set $rule "stage_copies" (int $rule.stage_copies) }}{{- end }}
+{{- end }}
 {{- mergeOverwrite $own $config | toToml | trim }}
 {{- end }}
 {{- end }}
