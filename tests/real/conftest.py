@@ -7,7 +7,7 @@ import pytest
 
 from testbed.certificates import Certificates
 from testbed.node import Node
-from testbed.stores import Minio, SeaweedFS
+from testbed.stores import Garage, Minio, SeaweedFS
 from testbed.tools import clean_environment
 
 pytest.register_assert_rewrite("support")
@@ -30,6 +30,13 @@ def minio(tmp_path_factory):
 @pytest.fixture(scope="session")
 def seaweedfs(tmp_path_factory):
     with SeaweedFS(tmp_path_factory.mktemp("seaweedfs")) as store:
+        yield store
+    shutil.rmtree(store.folder)
+
+
+@pytest.fixture(scope="session")
+def garage(tmp_path_factory):
+    with Garage(tmp_path_factory.mktemp("garage")) as store:
         yield store
     shutil.rmtree(store.folder)
 

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import subprocess
 from pathlib import Path
 
 from testbed import data
@@ -22,6 +23,16 @@ def assume_role(url, keys, rights):
     role = {"RoleArn": "arn:aws:iam::123456789012:role/job", "RoleSessionName": "job"}
     found = sts_client(url, keys).assume_role(**role, Policy=json.dumps(rights))["Credentials"]
     return Keys(found["AccessKeyId"], found["SecretAccessKey"], found["SessionToken"])
+
+
+def doctor(node, *flags):
+    arguments = [node.binary, "doctor", *flags, "--config", node.folder / "nearside.toml"]
+    return subprocess.run(arguments, env=node.env, capture_output=True, text=True, timeout=120)
+
+
+def add_printed_policy(store, bucket, printed):
+    found, _ = json.JSONDecoder().raw_decode(printed, printed.index("{"))
+    store.s3.put_bucket_policy(Bucket=bucket, Policy=json.dumps(found))
 
 
 def put(store, bucket, key, size):

@@ -11,12 +11,11 @@ from testbed.node import Node, origin
 from testbed.relay import Link, Relay
 from testbed.s3 import send
 from testbed.server import wait_until
-from testbed.stores import Garage
 
 
 @pytest.mark.parametrize("kind", ["seaweedfs", "garage"])
 def test_write_list_and_read(kind, start, request):
-    store = start(Garage) if kind == "garage" else request.getfixturevalue(kind)
+    store = request.getfixturevalue(kind)
     bucket, body = store.new_bucket(), data.body(MIB, seed="store")
     writer, reader = start(Node, store), start(Node, store)
     writer.s3.put_object(Bucket=bucket, Key="a b/é", Body=body)

@@ -5,11 +5,13 @@ import os
 import subprocess
 
 import pytest
+from cluster_support import exclusive_cluster, pending_keys, switch
 from support import assert_served, put, same, stored
 from upgrade_support import slowly_staged, until_staging
 
 from testbed import data
-from testbed.node import Node
+from testbed.node import Node, origin
+from testbed.relay import Link, Relay
 from testbed.s3 import send
 from testbed.tools import REPO
 
@@ -22,6 +24,7 @@ def call(script, node, **variables):
         "PATH": f"{node.folder}:{node.binary.parent}:{os.defpath}",
         "NEARSIDE_ADMIN": node.admin,
         "NEARSIDE_CONFIG": str(node.folder / "nearside.toml"),
+        "NEARSIDE_STATE_DIR": str(node.config["state_dir"]),
         "NEARSIDE_USER": getpass.getuser(),
         "SLURM_JOB_ID": "42",
     }
@@ -65,3 +68,29 @@ def test_the_epilog_returns_once_staged_writes_are_at_the_origin(start, seaweedf
     key = until_staging(node.s3, seaweedfs, bucket, body)
     assert call("epilog", node, NEARSIDE_DRAIN_ON_FAILURE="yes").returncode == 0
     assert same(stored(seaweedfs, bucket, key), body)
+
+
+def test_the_epilog_fails_for_an_only_copy_whatever_the_operator_has_chosen(start, minio, bucket, tmp_path):
+    link, body = start(Relay, minio.port, Link()), data.body(1 << 20, seed="checkpoint")
+    settings = {"origin": [origin(minio, link.url)], "staging": {"bandwidth": "1KB/s"}}
+    node, *peers = exclusive_cluster(start, tmp_path, minio, bucket, **settings)
+    switch(node, "move_stall_ms", 500)
+    node.s3.put_object(Bucket=bucket, Key="checkpoint", Body=body)
+    assert pending_keys(minio, bucket) == {"checkpoint"}
+    link.stop()
+
+    def epilog(drain):
+        done = call("epilog", node, NEARSIDE_DRAIN_ON_FAILURE=drain, NEARSIDE_FLUSH_TIMEOUT="1s")
+        return done.returncode, "on this node's disk alone" in done.stderr
+
+    assert [epilog("no"), epilog("yes")] == [(0, False), (1, False)]
+    for peer in peers:
+        peer.kill()
+    assert [epilog("no"), epilog("yes")] == [(1, True), (1, True)]
+    node.kill()
+    assert [epilog("no"), epilog("yes")] == [(1, True), (1, True)]
+
+    link.start()
+    node.start()
+    assert epilog("yes") == (0, False)
+    assert same(stored(minio, bucket, "checkpoint"), body)

@@ -1,9 +1,7 @@
 """Write acceleration, with SeaweedFS as the far origin and MinIO as the near bucket."""
 
-import json
 import os
 import random
-import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +12,7 @@ import pytest
 from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import BotoCoreError, ClientError
 from clients import AwsCli, Obstore, Pyarrow, Rclone, RustSdk, S3fs, S5cmd
-from support import assert_files, assert_served, keys_in, same, stored, write_files
+from support import add_printed_policy, assert_files, assert_served, doctor, keys_in, same, stored, write_files
 
 from testbed import data
 from testbed.data import KIB, MIB
@@ -22,7 +20,7 @@ from testbed.far import await_staging, command, probed_rule, staging_settings, s
 from testbed.node import Node
 from testbed.relay import Link, Relay
 from testbed.s3 import send
-from testbed.stores import Garage
+from testbed.server import wait_until
 
 KILL_ROUNDS = int(os.environ.get("NEARSIDE_TEST_KILL_ROUNDS", "3"))
 HELD = {"bandwidth": "1KB/s"}
@@ -61,6 +59,10 @@ class Site:
             return keys_in(self.near, self.stage)
         return [path.name for path in (node.folder / "state/stage").rglob("*") if path.is_file()]
 
+    def await_empty_stage(self, node):
+        """A flush ends when the data is at the origin, and the stage is freed after that."""
+        wait_until(lambda: self.staged(node) == [], "the stage to be freed", timeout_s=30)
+
 
 @pytest.fixture(params=["disk", "bucket"])
 def site(request, start, seaweedfs, minio):
@@ -70,11 +72,6 @@ def site(request, start, seaweedfs, minio):
 @pytest.fixture
 def shared(start, seaweedfs, minio):
     return Site(start, seaweedfs, minio, "bucket")
-
-
-def doctor(node):
-    arguments = [node.binary, "doctor", "--config", node.folder / "nearside.toml"]
-    return subprocess.run(arguments, env=node.env, capture_output=True, text=True, timeout=120)
 
 
 def described(s3, bucket, key):
@@ -104,7 +101,7 @@ def test_a_staged_write_ends_as_a_direct_one_would(site, size):
     assert described(far.s3, bucket, "a b/é") == expected
     tags = far.s3.get_object_tagging(Bucket=bucket, Key="a b/é")["TagSet"]
     assert {tag["Key"]: tag["Value"] for tag in tags} == {"run": "a", "kind": "full"}
-    assert site.staged(writer) == []
+    site.await_empty_stage(writer)
     assert not far.s3.list_multipart_uploads(Bucket=bucket, Prefix="a b/").get("Uploads")
 
 
@@ -122,28 +119,27 @@ def test_each_client_is_staged(kind, shared, tmp_path):
     command(node, "flush")
     for key in files:
         assert same(stored(shared.far, shared.bucket, key), (tmp_path / "source" / key).read_bytes())
-    assert shared.staged(node) == []
+    shared.await_empty_stage(node)
 
 
-def test_the_policy_that_doctor_prints_guards_pointers(shared):
+def test_a_policy_is_no_guard_on_seaweedfs_as_a_direct_copy_passes_it(shared):
     node = shared.node(guard="auto", staging=HELD)
     assert "direct readers" in probed_rule(node)["reason"]
     printed = doctor(node)
     assert printed.returncode == 1
-    policy, _ = json.JSONDecoder().raw_decode(printed.stdout, printed.stdout.index("{"))
-    shared.far.s3.put_bucket_policy(Bucket=shared.bucket, Policy=json.dumps(policy))
+    add_printed_policy(shared.far, shared.bucket, printed.stdout)
     node.stop()
-    assert (checked := doctor(node)).returncode == 0, checked.stdout
+    printed = doctor(node)
+    assert printed.returncode == 1
+    assert "a direct client could copy or rename a pointer" in printed.stdout
+    assert "Set exclusive = true" in printed.stdout
 
     node.start()
-    assert probed_rule(node)["guard"] == "policy"
-    body, path = data.body(MIB, seed="guard"), f"/{shared.bucket}/key"
+    assert "could copy or rename a pointer; set exclusive = true" in probed_rule(node)["reason"]
+    body = data.body(MIB, seed="guard")
     node.s3.put_object(Bucket=shared.bucket, Key="key", Body=body)
-    assert send("GET", shared.far.url + path, node.keys).status == 403
-    assert_served(send("GET", node.url + path, node.keys), body, "staged")
-    command(node, "flush")
     assert same(stored(shared.far, shared.bucket, "key"), body)
-    assert shared.far.s3.get_object_tagging(Bucket=shared.bucket, Key="key")["TagSet"] == []
+    assert keys_in(shared.far, shared.bucket) == ["key"]
 
 
 def test_doctor_fails_a_stage_that_expires_objects(shared):
@@ -155,8 +151,8 @@ def test_doctor_fails_a_stage_that_expires_objects(shared):
 
 
 @pytest.mark.parametrize(("kind", "reason"), [("minio", "create a missing key"), ("garage", "wrong ETag")])
-def test_an_origin_that_cannot_keep_the_promise_gets_writes_straight(kind, reason, start, minio):
-    store = start(Garage) if kind == "garage" else minio
+def test_an_origin_that_cannot_keep_the_promise_gets_writes_straight(kind, reason, start, request):
+    store = request.getfixturevalue(kind)
     bucket, body = store.new_bucket(), data.body(9 * MIB, seed=kind)
     node = start(Node, store, rule=[{"prefix": f"{bucket}/", "stage": "disk", "stage_copies": 1, "guard": "none"}])
     assert reason in probed_rule(node)["reason"]

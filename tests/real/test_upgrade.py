@@ -10,11 +10,24 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from support import assert_served, assume_role, cluster_tables, keys_in, put, reader_of, same, stored, warm
+from cluster_support import await_peers, pending_keys, status
+from support import (
+    add_printed_policy,
+    assert_served,
+    assume_role,
+    cluster_tables,
+    doctor,
+    keys_in,
+    put,
+    reader_of,
+    same,
+    stored,
+    warm,
+)
 from upgrade_support import PART_BYTES, until_staging
 
 from testbed import data
-from testbed.far import await_staging, command, staging_settings
+from testbed.far import await_staging, command, probed_rule, staging_settings
 from testbed.node import Node, origin
 from testbed.relay import Link, Relay
 from testbed.s3 import send
@@ -28,10 +41,6 @@ HELD = {"bandwidth": "1KB/s"}
 
 def read(node, bucket, key, keys=None):
     return send("GET", f"{node.url}/{bucket}/{key}", keys or node.keys)
-
-
-def status(node):
-    return json.loads(send("GET", f"http://{node.admin}/status").ok().body)
 
 
 def upgrade(node):
@@ -68,14 +77,6 @@ def reading(nodes, bucket, objects):
         loop.result()
 
 
-def await_peers(nodes):
-    def have_met(node):
-        peers = status(node)["peers"]
-        return peers["down"] == 0 and peers["pooled"] == sum(other.binary == node.binary for other in nodes) - 1
-
-    wait_until(lambda: all(map(have_met, nodes)), "the nodes of each release to pool")
-
-
 def test_a_rolling_upgrade_fails_no_read_and_leaves_none_stale(start, seaweedfs, tmp_path):
     bucket, tables = seaweedfs.new_bucket(), cluster_tables(tmp_path, 3)
     rules = [
@@ -85,17 +86,27 @@ def test_a_rolling_upgrade_fails_no_read_and_leaves_none_stale(start, seaweedfs,
     nodes = [start(Node, seaweedfs, binary=last_release(), rule=rules, staging=HELD, cluster=one) for one in tables]
     shards = {f"shard-{number}": put(seaweedfs, bucket, f"shard-{number}", 300_000) for number in range(6)}
 
-    def pending_on(node):
-        return until_staging(node.s3, seaweedfs, bucket, CHECKPOINT)
+    def stages(node):
+        """An old node could not read a write with two copies."""
+        return node.binary == last_release() or all(other.binary == node.binary for other in nodes)
+
+    def write_on(node):
+        if stages(node):
+            return until_staging(node.s3, seaweedfs, bucket, CHECKPOINT)
+        assert "release 0.1" in probed_rule(node)["reason"]
+        key = f"checkpoints/{secrets.token_hex(4)}"
+        node.s3.put_object(Bucket=bucket, Key=key, Body=CHECKPOINT)
+        assert same(stored(seaweedfs, bucket, key), CHECKPOINT)
+        return key
 
     def check_across(writer, reader):
-        key = pending_on(writer)
+        key = write_on(writer)
         assert reader.s3.head_object(Bucket=bucket, Key=key)["ContentLength"] == len(CHECKPOINT)
         assert reader.s3.list_objects_v2(Bucket=bucket, Prefix=key)["Contents"][0]["Size"] == len(CHECKPOINT)
         assert same(read(reader, bucket, key).ok().body, CHECKPOINT)
         # The cap keeps a write pending for a quarter of an hour, unless the read has hurried it.
         has_moved = seaweedfs.s3.head_object(Bucket=bucket, Key=key)["ContentLength"] == len(CHECKPOINT)
-        assert has_moved == (writer.binary != reader.binary)
+        assert has_moved == (writer.binary != reader.binary or not stages(writer))
 
         for body in (secrets.token_bytes(100), secrets.token_bytes(100)):
             writer.s3.put_object(Bucket=bucket, Key="fixed/latest", Body=body)
@@ -104,7 +115,7 @@ def test_a_rolling_upgrade_fails_no_read_and_leaves_none_stale(start, seaweedfs,
     await_peers(nodes)
     for node in nodes:
         others = [other for other in nodes if other is not node]
-        objects = shards | {pending_on(holder): CHECKPOINT for holder in nodes}
+        objects = shards | {write_on(holder): CHECKPOINT for holder in nodes}
         with reading(others, bucket, objects):
             upgrade(node)
             await_peers(nodes)
@@ -235,11 +246,34 @@ def test_access_notes_open_whole_also_those_not_yet_sent(start, seaweedfs):
     assert [report[name]["objects"] for name in ("warm", "archive")] == [2, 1]
 
 
-@pytest.mark.parametrize("kind", ["disk", "bucket"])
-def test_pending_writes_and_an_open_upload_open_whole(start, seaweedfs, minio, kind):
+@pytest.mark.parametrize("key", [{"stage_copies": 1}, {"exclusive": True}], ids=lambda key: next(iter(key)))
+def test_the_last_release_refuses_the_new_keys(start, minio, bucket, key):
+    rules = [{"prefix": f"{bucket}/", "stage": "disk", **key}]
+    with pytest.raises(RuntimeError, match="exited") as failure:
+        start(Node, minio, binary=last_release(), rule=rules)
+    assert f"unknown key `{next(iter(key))}`" in failure.value.__notes__[0]
+    start(Node, minio, rule=rules)
+
+
+@pytest.mark.parametrize(
+    ("kind", "guard", "reason"),
+    [
+        ("disk", "none", "stage_copies = 2 needs 2 nodes"),
+        ("bucket", "none", None),
+        ("disk", "auto", "could copy or rename a pointer"),
+        ("bucket", "auto", "could copy or rename a pointer"),
+    ],
+)
+def test_pending_writes_and_an_open_upload_open_whole(start, seaweedfs, minio, kind, guard, reason):
+    """The config stays as it was. `reason` is why new writes then go through."""
     bucket, stage = seaweedfs.new_bucket(), "disk" if kind == "disk" else minio.new_bucket()
-    settings = staging_settings(seaweedfs, seaweedfs.url, bucket, minio, stage, guard="none", stage_min_size="64KiB")
+    settings = staging_settings(seaweedfs, seaweedfs.url, bucket, minio, stage, guard=guard, stage_min_size="64KiB")
+    settings["rule"][0].pop("stage_copies", None)
     node = start(Node, seaweedfs, binary=last_release(), staging=HELD, **settings)
+    if guard == "auto":
+        node.stop()
+        add_printed_policy(seaweedfs, bucket, doctor(node).stdout)
+        node.start()
     await_staging(node)
     parts = [data.body(PART_BYTES, seed=number) for number in (1, 2)]
 
@@ -257,15 +291,24 @@ def test_pending_writes_and_an_open_upload_open_whole(start, seaweedfs, minio, k
     first = add(still_open, 1)
 
     upgrade(node)
-    await_staging(node)
+    found = probed_rule(node)["reason"]
+    assert reason in found if reason else found is None
+    assert pending_keys(seaweedfs, bucket) == {"put", "done"}
     assert [part["ETag"] for part in node.s3.list_parts(**still_open)["Parts"]] == [first["ETag"]]
     node.s3.complete_multipart_upload(**still_open, MultipartUpload={"Parts": [first, add(still_open, 2)]})
     objects = {"put": CHECKPOINT, "done": b"".join(parts), "open": b"".join(parts)}
+    # Under a rule that no longer stages, the open upload has gone on at the origin.
+    pending = {"put", "done"} if reason else set(objects)
+    assert pending_keys(seaweedfs, bucket) == pending
     for key, body in objects.items():
-        assert_served(read(node, bucket, key), body, "staged")
+        reply = read(node, bucket, key).ok()
+        assert same(reply.body, body)
+        assert (reply.source == "staged") == (key in pending)
     command(node, "flush")
     for key, body in objects.items():
         assert same(stored(seaweedfs, bucket, key), body)
     assert seaweedfs.s3.head_object(Bucket=bucket, Key="put")["Metadata"] == {"step": "7"}
+    assert seaweedfs.s3.get_object_tagging(Bucket=bucket, Key="put")["TagSet"] == []
     if kind == "bucket":
-        assert [key for key in keys_in(minio, stage) if key.startswith(("data/", "writes/", "parts/"))] == []
+        held = ("data/", "writes/", "parts/")
+        wait_until(lambda: not any(key.startswith(held) for key in keys_in(minio, stage)), "the stage to be freed", 30)

@@ -107,6 +107,6 @@ def until_staging(s3, store, bucket, body):
 
 
 def slowly_staged(bucket):
-    """Settings for a `disk` stage whose writes stay pending until something hurries them."""
+    """Settings for a `disk` stage on one node, whose writes stay pending until something hurries them."""
     rule = {"prefix": f"{bucket}/checkpoints/", "stage": "disk", "stage_min_size": "64KiB", "guard": "none"}
-    return {"rule": [rule], "staging": {"bandwidth": "1KB/s"}}
+    return {"rule": [rule | {"stage_copies": 1}], "staging": {"bandwidth": "1KB/s"}}
