@@ -23,9 +23,9 @@ class Client:
 class Library(Client):
     name: str
 
-    def step(self, step, folder=""):
+    def step(self, step, *arguments):
         script = Path(__file__).with_name("library_client.py")
-        return run([sys.executable, script, self.name, step, self.bucket, folder], self.env)
+        return run([sys.executable, script, self.name, step, self.bucket, *arguments], self.env)
 
     def write(self, folder):
         self.step("write", folder)
@@ -35,6 +35,9 @@ class Library(Client):
 
     def read(self, folder):
         self.step("read", folder)
+
+    def move(self, source, target):
+        self.step("move", source, target)
 
 
 class Boto3(Library):
@@ -75,6 +78,10 @@ class AwsCli(Client):
 
     def read(self, folder):
         self.run("aws", "s3", "sync", "--only-show-errors", f"s3://{self.bucket}", folder)
+
+    def move(self, source, target, *flags):
+        urls = [f"s3://{self.bucket}/{key}" for key in (source, target)]
+        self.run("aws", "s3", "mv", "--only-show-errors", *flags, *urls)
 
 
 class AwsCliCrt(AwsCli):

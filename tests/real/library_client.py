@@ -1,4 +1,4 @@
-"""usage: library_client.py LIBRARY write|list|read BUCKET FOLDER
+"""usage: library_client.py LIBRARY write BUCKET FOLDER | list BUCKET | read BUCKET FOLDER | move BUCKET KEY NEW_KEY
 
 One step with one Python library, in a process of its own, so that only the environment tells it where S3 is.
 """
@@ -57,6 +57,9 @@ class Pyarrow:
         with self.s3.open_input_file(f"{self.bucket}/{key}") as file:
             path.write_bytes(file.read())
 
+    def move(self, source, target):
+        self.s3.move(f"{self.bucket}/{source}", f"{self.bucket}/{target}")
+
 
 class S3fs:
     def __init__(self, bucket):
@@ -74,6 +77,9 @@ class S3fs:
     def read(self, key, path):
         with self.s3.open(f"{self.bucket}/{key}", "rb") as file:
             path.write_bytes(b"".join(iter(lambda: file.read(1 << 20), b"")))
+
+    def move(self, source, target):
+        self.s3.mv(f"{self.bucket}/{source}", f"{self.bucket}/{target}")
 
 
 class Obstore:
@@ -122,14 +128,18 @@ LIBRARIES = {
 }
 
 
-def main(library, step, bucket, folder):
-    client, folder = LIBRARIES[library](bucket), Path(folder)
+def main(library, step, bucket, *arguments):
+    client = LIBRARIES[library](bucket)
     if step == "write":
+        folder = Path(*arguments)
         for path in filter(Path.is_file, folder.rglob("*")):
             client.write(str(path.relative_to(folder)), path)
     elif step == "list":
         print(json.dumps(client.listing()))
+    elif step == "move":
+        client.move(*arguments)
     else:
+        folder = Path(*arguments)
         for key in client.listing():
             (folder / key).parent.mkdir(parents=True, exist_ok=True)
             client.read(key, folder / key)
