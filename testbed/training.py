@@ -1,7 +1,16 @@
-"""The Python that has PyTorch and DeepSpeed, and the settings of a job in it."""
+"""The Python that has PyTorch, Lightning and DeepSpeed, and the settings of a job in it."""
 
 from testbed.s3 import Keys
 from testbed.tools import REPO, TOOLS
+
+# For a job that uses the checkout's `nearside` package, on the CPU and on loopback.
+SETTINGS = {
+    "PYTHONPATH": str(REPO / "python/src"),
+    "DS_ACCELERATOR": "cpu",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "MASTER_ADDR": "127.0.0.1",
+}
 
 
 def python() -> str:
@@ -12,12 +21,4 @@ def python() -> str:
 
 
 def environment(url: str, keys: Keys) -> dict[str, str]:
-    """For a job that uses the checkout's `nearside` package, on the CPU and on loopback."""
-    return keys.environment() | {
-        "AWS_ENDPOINT_URL": url,
-        "PYTHONPATH": str(REPO / "python/src"),
-        "DS_ACCELERATOR": "cpu",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "MASTER_ADDR": "127.0.0.1",
-    }
+    return SETTINGS | keys.environment() | {"AWS_ENDPOINT_URL": url}
