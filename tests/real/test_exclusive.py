@@ -33,7 +33,7 @@ def has_port(pid, port):
     sockets = {f"socket:[{row[9]}]" for row in rows if row[1].endswith(f":{port:04X}")}
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(OSError):
-            if os.readlink(descriptor) in sockets:
+            if str(descriptor.readlink()) in sockets:
                 return True
     return False
 
