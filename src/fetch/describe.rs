@@ -54,6 +54,9 @@ async fn find(fetcher: &Fetcher, asked: &Describe, arrived: Instant) -> Result<F
     if asked.need == Need::Load {
         return TrafficClass::Warm.scope(from_origin(fetcher, asked, Priority::Wanted)).await;
     }
+    if asked.need == Need::LoadIntoFreeSpace {
+        return TrafficClass::Prefetch.scope(from_origin(fetcher, asked, Priority::Spare)).await;
+    }
     let recall = async || {
         let ticket = metadata.validations.begin(&fetcher.key);
         // The time on the way makes the requester's moments later, and so stricter.
@@ -126,7 +129,9 @@ async fn describe(
         *response.body_mut() = body;
         response.headers_mut().insert(header::CONTENT_LENGTH, len.into());
         response.headers_mut().set(headers::CACHE_SOURCE, status.label());
-    } else if let (Need::Load, Some(BlockSource::Filling(_, fill))) = (asked.need, opening.map(|source| *source)) {
+    } else if let (Need::Load | Need::LoadIntoFreeSpace, Some(BlockSource::Filling(_, fill))) =
+        (asked.need, opening.map(|source| *source))
+    {
         // So that the requester's bound on the bytes in flight holds.
         fill.ended().await;
     }

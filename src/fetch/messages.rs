@@ -92,6 +92,8 @@ pub enum Need {
     ListFirst,
     /// What the origin says now, for `warm`.
     Load,
+    /// The same, and the bytes displace nothing.
+    LoadIntoFreeSpace,
     /// Only what the owner knows, as the origin cannot be reached.
     Known,
     /// The same, and a record will do that has not been confirmed since a restart.

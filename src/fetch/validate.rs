@@ -15,7 +15,7 @@ use crate::fetch::ask_origin::{self, Opening, by_head, by_opening};
 use crate::fetch::ask_owner::{Question, Unanswered};
 use crate::fetch::fetcher::Fetcher;
 use crate::fetch::load::{KMS_REFUSAL, Loader, PEER_TIMEOUT};
-use crate::fetch::messages::Need;
+use crate::fetch::messages::{Need, Purpose};
 use crate::fetch::options::{Bypass, CacheMode, ReadOptions};
 use crate::fetch::source::BlockSource;
 use crate::fetch::{Sources, stale, sweep};
@@ -268,14 +268,18 @@ async fn open_at_home(
     size: Option<u64>,
 ) -> Option<Arc<ObjectInfo>> {
     let _in_flight = loader.reserve(size.unwrap_or(0)).await;
+    let (need, priority) = match loader.purpose {
+        Purpose::FreeSpace => (Need::LoadIntoFreeSpace, Priority::Spare),
+        _ => (Need::Load, Priority::Wanted),
+    };
     if let Some(route) = home {
         let terms = Terms::new(&fetcher.key, &fetcher.sources.metadata.validations.begin(&fetcher.key), false);
-        let (need, opens) = (Need::Load, size.is_some());
+        let opens = size.is_some();
         let question = Question { terms, need, opens, max_bytes: 0, is_access: false, timeout: PEER_TIMEOUT };
         return Some(fetcher.ask_owner(&route, question).await.ok()?.answer.info);
     }
     let claim = size.and_then(|_| ask_origin::claim(fetcher, Grain::Block, 0))?;
-    let Verdict::Allowed(validated) = by_opening(fetcher, Opening::Whole(Priority::Wanted), claim).await.ok()?? else {
+    let Verdict::Allowed(validated) = by_opening(fetcher, Opening::Whole(priority), claim).await.ok()?? else {
         return None;
     };
     if let Some(BlockSource::Filling(_, fill)) = validated.opening.map(|source| *source) {

@@ -240,7 +240,7 @@ impl Job {
         }
         self.listed.spend(size);
         let fetcher = Fetcher::new(&self.node.sources, &self.origin, &self.call.clone().into_get(target));
-        let loaded = match validate::for_loading(&fetcher).await {
+        let loaded = match validate::for_warming(&fetcher, loader, size).await {
             // One that has grown since the listing could be more than the credit.
             Ok(Some(info)) if info.size <= size => {
                 loader.object(&fetcher, &info, |len| metrics::PREFETCHED_BYTES.inc_by(len)).await

@@ -1,4 +1,4 @@
-//! Random writes, listings, restarts and revocations on three nodes. The origin's own listing is the model.
+//! Random writes, listings, lost messages, restarts and revocations on three nodes. The origin's own listing is the model.
 
 use fastrand::Rng;
 
@@ -13,6 +13,12 @@ const PREFIXES: [&str; 5] = ["", "", "a", "a/", "b/a"];
 const DELIMITERS: [&str; 5] = ["", "", "/", "/", "a-"];
 /// Of the pages that the nodes fetch, so that a small bucket has many.
 const PAGE_ENTRIES: u64 = 4;
+
+type Query = Vec<(&'static str, String)>;
+
+fn borrowed(query: &Query) -> Vec<(&str, &str)> {
+    query.iter().map(|(name, value)| (*name, value.as_str())).collect()
+}
 
 struct Model {
     pool: Pool,
@@ -37,7 +43,7 @@ impl Model {
         up[self.rng.usize(..up.len())]
     }
 
-    fn query(&mut self) -> Vec<(&'static str, String)> {
+    fn query(&mut self) -> Query {
         let (is_v2, prefix) = (self.rng.bool(), PREFIXES[self.rng.usize(..PREFIXES.len())]);
         let mut query = vec![("prefix", prefix.to_owned())];
         query.push(("delimiter", DELIMITERS[self.rng.usize(..DELIMITERS.len())].into()));
@@ -55,14 +61,20 @@ impl Model {
         query
     }
 
-    /// Through the node of a write it shows at once, and through all a moment later.
-    async fn check(&mut self, writer: Option<usize>) -> Result<()> {
-        let query = self.query();
-        let query: Vec<_> = query.iter().map(|(name, value)| (*name, value.as_str())).collect();
-        let expected = pages(&[Client::new(self.pool.store.addr(), Some(keys("admin")))], &query).await?;
-        if let Some(writer) = writer {
-            assert_eq!(pages(&[self.pool.via(writer)], &query).await?, expected, "{query:?}");
+    async fn at_origin(&self, query: &Query) -> Result<Vec<Page>> {
+        pages(&[Client::new(self.pool.store.addr(), Some(keys("admin")))], &borrowed(query)).await
+    }
+
+    async fn lose_invalidations(&self, node: usize, loses: bool) -> Result<()> {
+        for peer in 0..3 {
+            self.pool.nodes[node].set(&format!("lose_invalidations_to_node-{peer}"), loses.into()).await?;
         }
+        Ok(())
+    }
+
+    /// A write shows through the other nodes a moment later.
+    async fn check(&mut self, query: Query) -> Result<()> {
+        let (expected, query) = (self.at_origin(&query).await?, borrowed(&query));
         let mut clients: Vec<_> = self.up().into_iter().map(|node| self.pool.via(node)).collect();
         self.rng.shuffle(&mut clients);
         until(&format!("all nodes agree on {query:?}"), async || Ok(pages(&clients, &query).await? == expected))
@@ -91,8 +103,14 @@ impl Model {
             4 => Upload::of(&via, &path, "a part").await?.complete(),
             _ => via.put(&path, pattern(self.rng.u64(..), self.rng.usize(..9))),
         };
+        let loses = self.rng.u8(..4) == 0;
+        self.lose_invalidations(node, loses).await?;
         request.await?.ok()?;
-        self.check(Some(node)).await?;
+        let query = self.query();
+        let expected = self.at_origin(&query).await?;
+        assert_eq!(pages(&[via], &borrowed(&query)).await?, expected, "{query:?}");
+        self.lose_invalidations(node, false).await?;
+        self.check(query).await?;
         self.catch_up(node).await
     }
 
@@ -128,7 +146,10 @@ impl Model {
                 self.set_knobs().await?;
             }
             (4..14, _) => self.write().await?,
-            _ => self.check(None).await?,
+            _ => {
+                let query = self.query();
+                self.check(query).await?
+            }
         }
         Ok(())
     }

@@ -147,7 +147,7 @@ async fn it_stops_where_the_caller_may_not_read() -> Result<()> {
 #[tokio::test]
 async fn a_cluster_fetches_each_object_once() -> Result<()> {
     for readers in [1, 3] {
-        let pool = pool_of(3, "list_max_age = \"10m\"\n").await?;
+        let pool = pool_of(3, "list_max_age = \"10m\"\ngrant = \"prefix\"\n").await?;
         let objects = pool.put_many("data/set/", 60, SIZE);
         for via in (0..readers).map(|node| pool.via(node)) {
             etags(&via, "set/").await?;
@@ -157,6 +157,9 @@ async fn a_cluster_fetches_each_object_once() -> Result<()> {
         rest(&pool).await?;
         read_all(&pool.via(2), &objects, 2).await?;
         assert_eq!(object_gets(&pool).len(), objects.len());
+        // One for each node's grant, and a few for reads that met a load.
+        let heads = pool.store.requests().iter().filter(|request| request.method == "HEAD").count();
+        assert!(heads <= 12, "{heads}");
     }
     Ok(())
 }
