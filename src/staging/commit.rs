@@ -8,7 +8,7 @@ use http::{HeaderMap, Method, StatusCode, header};
 
 use crate::metadata::effect::Effect;
 use crate::origin::{OriginRequest, Payload, S3Client};
-use crate::s3::{Checksum, HeadersExt, Reply, S3Error, Target, etag_of_parts, headers};
+use crate::s3::{Checksum, HeadersExt, Reply, S3Error, Target, etag_of_bytes, etag_of_parts, headers};
 use crate::staging::admit;
 use crate::staging::migrate::state::Commit;
 use crate::staging::ordering::pending;
@@ -191,7 +191,7 @@ async fn put_pointer(
     faults::crash_point("committed");
     earlier.supersede();
     if let Some(origin_fence) = origin_fence
-        && let Err(error) = origin_fence.confirm(None).await
+        && let Err(error) = origin_fence.confirm(Some(&etag_of_bytes(&pointer.body()))).await
     {
         return (Commit::Landed, Err(error));
     }

@@ -3,9 +3,10 @@
 //! Such a move is always a multipart upload. Its mover sends the parts, then part 10,000 as a mark, then sees its
 //! pointer with a HEAD, and only then completes the upload. A later call on the key goes like this:
 //!
-//! 1. It aborts the key's marked uploads, so that readers do not see it undone.
+//! 1. It gives the key's marked uploads a moment to land, so that they do not overtake it. It aborts none yet: it may
+//!    still fail, and on Garage an Abort that meets its upload's Complete leaves the key empty.
 //! 2. It lands.
-//! 3. It aborts the marked uploads again. One that is marked after this has its HEAD after 2, and finds no pointer.
+//! 3. It aborts the marked uploads. One that is marked after this has its HEAD after 2, and finds no pointer.
 //! 4. It sees with a HEAD that no upload was completed between 2 and 3, and is acknowledged.
 //!
 //! All of this happens at the origin, so it holds however long a mover is frozen or cut off.
@@ -87,12 +88,14 @@ impl OriginFence {
         let unconfirmed = |error: ClientError| {
             S3Error::unavailable(format!("A move of an earlier write could not be ruled out: {error}; try again."))
         };
-        self.abort(self.marked_uploads().await.map_err(unconfirmed)?).await.map_err(unconfirmed)?;
+        let marked = self.marked_uploads().await.map_err(unconfirmed)?;
+        let may_be_emptied = etag.is_some() && !marked.is_empty();
+        self.abort(marked).await.map_err(unconfirmed)?;
         let check = |key: Target| async move {
             let head = self.client.head(&key).await.map_err(unconfirmed)?.unwrap_or_default();
             // No move has made anything but a multipart object, so all else is a call that came after this one.
             let is_move = |held: &str| held.contains('-') && etag.is_none_or(|own| !same_etag(own, held));
-            if head.text(header::ETAG).is_some_and(is_move) && !faults::is_on("mutant_no_origin_fence") {
+            if head.text(header::ETAG).map_or(may_be_emptied, is_move) && !faults::is_on("mutant_no_origin_fence") {
                 let message = format!("The move of an earlier write to {key} may have overtaken this call; try again.");
                 return Err(S3Error::unavailable(message));
             }

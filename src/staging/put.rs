@@ -42,6 +42,10 @@ pub async fn admit(
         .filter(|size| (rule.stage_min_size.0..=MAX_PART_BYTES).contains(size))
         .ok_or(WriteThroughReason::Size)?;
     let plan = incoming.staging.plan(rule).await?;
+    // It would move as a part, and Garage takes no empty one.
+    if plan.protocol.is_fenced && size == 0 {
+        return Err(WriteThroughReason::Size);
+    }
     let mut to = admit::destination(incoming, &plan)?;
     let names_algorithm = ["x-amz-sdk-checksum-algorithm", "x-amz-checksum-algorithm"]
         .iter()

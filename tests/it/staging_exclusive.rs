@@ -147,6 +147,16 @@ async fn a_call_that_cannot_be_fenced_is_not_sent() -> Result<()> {
 }
 
 #[tokio::test]
+async fn an_upload_with_an_empty_part_goes_through() -> Result<()> {
+    let (site, node, _) = careless_site().await?;
+    let mut upload = Upload::of(&node.client("admin"), "data/k", pattern(4, PART)).await?;
+    upload.add(2, "").await?;
+    upload.complete().await?.is(200);
+    assert_eq!((site.far.data("data/k"), site.count(is_commit)), (Some(pattern(4, PART)), 0));
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_store_that_keeps_conditions_needs_no_fence() -> Result<()> {
     let site = Site::start(Stage::Disk).await?;
     let node = site.node_with(RULE).await?;

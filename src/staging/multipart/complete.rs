@@ -166,6 +166,10 @@ async fn plan_for(incoming: &WriteRequest, open: &OpenUpload, parts: &[Part]) ->
     let to = &open.record.to;
     let plan = incoming.staging.plan(incoming.staging.rules.load_full().for_object(&to.bucket, &to.key)).await?;
     admit::check_headers(incoming)?;
+    // Garage takes no empty part.
+    if plan.protocol.is_fenced && parts.iter().any(|part| part.size == 0) {
+        return Err(WriteThroughReason::Size);
+    }
     // The upload may be older than the rule.
     if !open.store.is_bucket() && open.store.holders().len() < plan.rule().stage_copies() {
         return Err(WriteThroughReason::Copies);

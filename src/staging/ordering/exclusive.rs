@@ -1,16 +1,20 @@
 //! A call's part in `origin_fence.rs`, under a rule with `exclusive`.
 
-use http::{HeaderMap, StatusCode, header};
+use std::time::{Duration, Instant};
+
+use http::{StatusCode, header};
 
 use crate::config::Rule;
 use crate::metadata::effect::Effect;
 use crate::origin::S3Client;
 use crate::s3::{HeadersExt, Operation, Reply, S3Error, Target, collect, once, xml};
-use crate::staging::admit;
 use crate::staging::origin_fence::{OriginFence, can_fence};
 use crate::staging::request::WriteRequest;
 
 const MAX_REPLY_BYTES: usize = 4 << 20;
+/// How long a call waits for a move that is about to land.
+const COMPLETE_TIMEOUT: Duration = Duration::from_secs(2);
+const POLL_PERIOD: Duration = Duration::from_millis(200);
 
 impl WriteRequest {
     /// Whether the rule's moves are fenced. `None` while this node's probe cannot say, though another's may.
@@ -42,22 +46,19 @@ impl WriteRequest {
         let is_certain = keys.iter().any(|key| is_fenced(key).is_some());
         let own_upload = self.call.target.query.get("uploadId").map(str::to_owned);
         let fence = OriginFence { client: S3Client::as_node(&self.origin), keys, own_upload };
-        let unfenced = |error| S3Error::unavailable(format!("The moves to the key cannot be listed: {error}."));
-        let marked = match fence.marked_uploads().await {
-            Err(error) if error.code().as_deref() == Some("NoSuchBucket") => return Ok(None),
-            // No node passes its probe where uploads cannot be listed.
-            Err(error) if !is_certain && error.status().is_some_and(|it| matches!(it.as_u16(), 403 | 501)) => {
-                return Ok(None);
-            }
-            marked => marked.map_err(unfenced)?,
-        };
-        // A call that the origin will refuse must not cost a move all that it has sent.
-        let may_land = self.call.headers.text(header::IF_NONE_MATCH) != Some("*");
-        if let Some(upload) = marked.first().filter(|_| may_land) {
-            let mut writer = self.clone();
-            writer.call.target = Target::object(&upload.bucket, &upload.key);
-            if admit::new_permit(&writer, HeaderMap::new()).await.is_ok() {
-                fence.abort(marked).await.map_err(unfenced)?;
+        let began = Instant::now();
+        loop {
+            match fence.marked_uploads().await {
+                Ok(marked) if marked.is_empty() || began.elapsed() > COMPLETE_TIMEOUT => break,
+                Ok(_) => tokio::time::sleep(POLL_PERIOD).await,
+                Err(error) if error.code().as_deref() == Some("NoSuchBucket") => return Ok(None),
+                // No node passes its probe where uploads cannot be listed.
+                Err(error) if !is_certain && error.status().is_some_and(|it| matches!(it.as_u16(), 403 | 501)) => {
+                    return Ok(None);
+                }
+                Err(error) => {
+                    return Err(S3Error::unavailable(format!("The moves to the key cannot be listed: {error}.")));
+                }
             }
         }
         Ok((!fence.keys.is_empty()).then_some(fence))
