@@ -35,9 +35,12 @@ pub fn is_on(name: &str) -> bool {
     value(name) != 0
 }
 
-/// With the switch `crash_at_NAME` on, the process dies here as if by `kill -9`.
+/// With the switch `crash_at_NAME` on, the process dies here as if by `kill -9`. With `freeze_at_NAME` it stops.
 pub fn crash_point(name: &str) {
-    if cfg!(feature = "testing") && is_on(&format!("crash_at_{name}")) {
-        let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+    use rustix::process::{Signal, getpid, kill_process};
+    for (switch, signal) in [("crash", Signal::KILL), ("freeze", Signal::STOP)] {
+        if cfg!(feature = "testing") && is_on(&format!("{switch}_at_{name}")) {
+            let _ = kill_process(getpid(), signal);
+        }
     }
 }

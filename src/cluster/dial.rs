@@ -19,6 +19,9 @@ use crate::cluster::settings::PeerSettings;
 use crate::config::cluster::PeerEntry;
 use crate::net::checksummed::Checksummed;
 
+/// Ends a connection whose peer takes no more data. It is longer than any peer waits for its disk.
+const UNACKNOWLEDGED_TIMEOUT_MS: u32 = 120_000;
+
 /// No reader waits this long. It ends a connection attempt that its request has left behind.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -97,6 +100,7 @@ impl Dialler {
     async fn connect(&self) -> io::Result<TcpStream> {
         let tcp = TcpStream::connect(self.address).await?;
         tcp.set_nodelay(true)?;
+        rustix::net::sockopt::set_tcp_user_timeout(&tcp, UNACKNOWLEDGED_TIMEOUT_MS)?;
         Ok(tcp)
     }
 

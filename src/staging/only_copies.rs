@@ -61,7 +61,8 @@ impl Staging {
                 left.for_each(|name| report.fail(format!("{name}: its only copy is on this node's disk")));
                 return Some((report, None));
             }
-            jobs.iter().for_each(|job| job.note_flush());
+            // So that none waits for its turn behind a write that has another copy.
+            jobs.iter().filter(|job| job.state().set_awaited()).for_each(|job| staging.mover.wake(job));
             tokio::time::sleep(ROUND).await;
             Some((report, Some((staging, high_water))))
         })

@@ -139,13 +139,18 @@ async fn an_upload_that_has_lost_a_copy_is_not_acknowledged_from_one_disk() -> R
 }
 
 #[tokio::test]
-async fn a_put_whose_partner_dies_in_the_middle_goes_through() -> Result<()> {
-    let (site, nodes, _ports) = cluster("").await?;
-    try_join_all(nodes[1..].iter().map(|node| node.set("crash_at_copy_begun", 1))).await?;
-    let data = pattern(5, 4 * MIB);
-    nodes[0].client("admin").put("data/k", data.clone()).await?.is(200).has("etag", &etag_of(&data));
-    assert_eq!((site.far.data("data/k"), site.count(is_commit)), (Some(data), 0));
-    site.until_clean(&nodes[0]).await
+async fn a_put_whose_partner_dies_or_freezes_in_the_middle_goes_through() -> Result<()> {
+    // More than the sockets to a frozen peer take.
+    for (fault, len) in [("crash_at_copy_begun", 4 * MIB), ("freeze_at_copy_begun", 24 * MIB)] {
+        let (site, nodes, _ports) = cluster("").await?;
+        try_join_all(nodes[1..].iter().map(|node| node.set(fault, 1))).await?;
+        nodes[0].set("peer_deadline_ms", 3000).await?;
+        let data = pattern(5, len);
+        nodes[0].client("admin").put("data/k", data.clone()).await?.is(200).has("etag", &etag_of(&data));
+        assert!(site.far.data("data/k") == Some(data) && site.count(is_commit) == 0, "{fault}");
+        site.until_clean(&nodes[0]).await?;
+    }
+    Ok(())
 }
 
 #[tokio::test]

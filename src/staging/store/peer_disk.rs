@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::rpc::route;
 use crate::cluster::{Cluster, Peer, PeerError};
-use crate::s3::{ByteStream, from_base64, to_base64};
+use crate::s3::{ByteStream, S3Error, from_base64, to_base64};
 use crate::staging::store::error::StageError;
 use crate::staging::store::hand_over::{HandOver, MoveReport};
 use crate::staging::store::names::WriteId;
@@ -136,7 +137,15 @@ impl PeerDisk {
         let failing = body_error.clone();
         let (body, crc) = summed(body.inspect_err(move |error| *failing.lock() = Some(error.clone())).boxed());
         let (peer, message) = (self.peer()?, self.message(call));
-        let received = peer.call_with_body::<Receipt<T>>(route::DISK, &message, body, UPLOAD_TIMEOUT).await;
+        // The connection to a frozen peer keeps its body after the call has failed, which would hold up the other holders.
+        let body = Arc::new(Mutex::new(body));
+        let lent = Arc::downgrade(&body);
+        let lent = stream::poll_fn(move |context| match lent.upgrade() {
+            Some(body) => body.lock().poll_next_unpin(context),
+            None => Poll::Ready(Some(Err(S3Error::unavailable("The call has ended.")))),
+        });
+        let received = peer.call_with_body::<Receipt<T>>(route::DISK, &message, lent.boxed(), UPLOAD_TIMEOUT).await;
+        drop(body);
         let body_error = body_error.lock().take();
         let received = body_error.map_or(Ok(received), |error| Err(StageError::Body(error)))?;
         let received = received.map_err(|error| failure(&self.name, error))?;
