@@ -55,10 +55,13 @@ impl Reader {
             return Box::pin(listing::serve(&self.sources, &self.staging, origin, call)).await;
         }
         let options = ReadOptions::of(call);
-        // Tags, ACL and attributes are the object's only once it has moved.
+        // Its ACL and attributes are the object's only once it has moved. The AWS CLI reads tags before a rename.
         if call.operation == Operation::ReadSubresource {
             let (caller, head) = (S3Client::new(origin, call.signer()), call.head_of(&call.target));
-            Box::pin(self.staging.wait_for_move(&caller, &head, IfLost::Fail)).await?;
+            let is_about_tags = call.target.query.has_only(|name| name == "tagging");
+            if !(is_about_tags && Box::pin(self.staging.has_own_tags(&caller, &head)).await) {
+                Box::pin(self.staging.wait_for_move(&caller, &head, IfLost::Fail)).await?;
+            }
         }
         for start in 1..=MAX_STARTS {
             let outcome = match &options {

@@ -10,6 +10,7 @@ use crate::faults;
 use crate::origin::{OriginRequest, S3Client, Signer};
 use crate::s3::{S3Error, Target};
 use crate::staging::Staging;
+use crate::staging::guard::Guard;
 use crate::staging::pointer::Pointer;
 use crate::staging::store::{DISK_NAME_PREFIX, Purpose, Record, StageError, StagedWrite, WriteId};
 use crate::telemetry::metrics;
@@ -129,6 +130,17 @@ impl Staging {
         }
         let message = format!("{} is being written again and again; try again.", request.target);
         Err(WaitError::Unknown(S3Error::unavailable(message)))
+    }
+
+    /// Whether the key has the tags that it will keep. A pointer has its write's, and one more under a policy.
+    pub async fn has_own_tags(&self, caller: &S3Client, request: &OriginRequest) -> bool {
+        match self.key_state(caller, request).await {
+            Ok((KeyState::Pointer(pointer, _), client)) => {
+                let lookup = self.look_up(&client, &request.target, &pointer).await;
+                matches!(lookup, Lookup::Found(write) if write.record.guard != Guard::Policy)
+            }
+            other => other.is_ok(),
+        }
     }
 
     /// Confirms a pointer by its record. The caller must have seen it at `target` in the name of whoever is asking.

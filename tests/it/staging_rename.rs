@@ -1,7 +1,5 @@
 //! Copies from a pending write, which are made in the stage, and calls that must wait for a move.
 
-use http::Method;
-
 use crate::support::staging::*;
 use crate::support::*;
 
@@ -67,6 +65,7 @@ async fn a_copy_needs_the_right_to_both_keys_and_follows_its_headers() -> Result
     let (site, node, via) = slow_staging(Stage::Disk).await?;
     let data = pattern(3, SLOW);
     via.put("data/from/k", data.clone()).header("x-amz-meta-a", "1").header("x-amz-tagging", "t=1").await?.is(200);
+    assert_eq!(via.get("data/from/k").query("tagging", "").await?.elements("Key"), ["t"]);
     let replace = copy(&via, "data/from/k", "data/replaced").header("x-amz-metadata-directive", "REPLACE");
     let replace = replace.header("x-amz-tagging-directive", "REPLACE").header("x-amz-meta-b", "2");
     replace.header("x-amz-copy-source-if-match", etag_of(&data)).await?.is(200);
@@ -101,7 +100,7 @@ async fn a_copy_that_must_wait_keeps_its_client_and_leaves_the_origin_alone() ->
     let reply = connection.begin(copy(&via, "data/k", "data/plain/k").build()?).await?;
     assert_eq!(reply.status(), 200);
     // A call whose status must come first cannot be kept waiting for so long.
-    via.request(Method::GET, "data/k").query("tagging", "").await?.is(503);
+    via.get("data/k").query("acl", "").await?.is(503);
     assert!(site.far.requests().len() <= 6, "{:?}", site.far.requests());
     gate.open();
     assert_eq!(Reply::collect(reply).await?.element("ETag")?, etag_of(&data));
