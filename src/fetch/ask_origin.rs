@@ -8,6 +8,7 @@ use http::{HeaderMap, Method, StatusCode};
 use crate::cache::{BLOCK_BYTES, BlockKey, FillEntry, FillGuard, Grain, ObjectInfo, Priority, Urgency};
 use crate::faults;
 use crate::fetch::Sources;
+use crate::fetch::fetcher::FetchError;
 use crate::fetch::fetcher::Fetcher;
 use crate::fetch::flights::SharedHead;
 use crate::fetch::options::Bypass;
@@ -62,7 +63,10 @@ pub fn is_trouble(status: StatusCode) -> bool {
 
 /// Tells the circuit breaker how a request to the origin fares.
 async fn watched(fetcher: &Fetcher, request: impl Future<Output = Result<Reply, S3Error>>) -> Result<Reply, S3Error> {
-    if !fetcher.key.outlasts_outages() {
+    // The node's own limit delays and sheds other requests, which says nothing of the origin.
+    let is_telling =
+        TrafficClass::current() == TrafficClass::Client || fetcher.sources.metadata.outages.is_on(&fetcher.key);
+    if !fetcher.key.outlasts_outages() || !is_telling {
         return request.await;
     }
     let (outages, mut request) = (&fetcher.sources.metadata.outages, Box::pin(request));
@@ -220,10 +224,15 @@ pub async fn by_head(fetcher: &Fetcher, method: &Method) -> Result<Verdict, S3Er
     }
     // HEAD does not consult the KMS key's policy, so it gives no permit, and a GET must read a byte.
     if info.uses_kms() && method == Method::GET {
-        let byte = if info.size == 0 { None } else { fetcher.get_pinned(&info, &(0..1)).await.ok() };
-        let Some(byte) = byte else {
-            fetcher.note_refusal().await;
-            return Ok(Verdict::Unclear(Bypass::Refused));
+        let byte = match if info.size == 0 { None } else { Some(fetcher.get_pinned(&info, &(0..1)).await) } {
+            Some(Ok(byte)) => byte,
+            failed => {
+                let is_refusal = |error| matches!(error, FetchError::Refused(reply) if !is_trouble(reply.status()));
+                if failed.and_then(Result::err).is_none_or(is_refusal) {
+                    fetcher.note_refusal().await;
+                }
+                return Ok(Verdict::Unclear(Bypass::Refused));
+            }
         };
         stream::collect(byte, 1).await?;
     }

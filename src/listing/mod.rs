@@ -71,8 +71,8 @@ struct State {
     permits: Permits,
     /// A node may have stopped then with writes untold, so earlier pages count only while the origin is down.
     doubted: Option<Instant>,
-    /// When each origin last failed a listing, unless it has answered one since.
-    failed: HashMap<String, Instant>,
+    /// When the origin last failed each caller's listing, unless it has answered one since.
+    failed: HashMap<u128, Instant>,
     unsorted_buckets: HashSet<String>,
 }
 
@@ -142,16 +142,20 @@ impl Listings {
         had_permit
     }
 
-    pub fn note_origin(&self, origin: &str, has_answered: bool) {
+    pub fn note_origin(&self, caller: u128, has_answered: bool) {
+        const MAX_FAILED_CALLERS: usize = 32_768;
         let failed = &mut self.state.lock().failed;
+        if failed.len() == MAX_FAILED_CALLERS {
+            failed.clear();
+        }
         match has_answered {
-            true => failed.remove(origin),
-            false => failed.insert(origin.to_owned(), clock::now()),
+            true => failed.remove(&caller),
+            false => failed.insert(caller, clock::now()),
         };
     }
 
-    pub fn has_failed_within(&self, origin: &str, period: Duration) -> bool {
-        self.state.lock().failed.get(origin).is_some_and(|at| clock::since(*at) < period)
+    pub fn has_failed_within(&self, caller: u128, period: Duration) -> bool {
+        self.state.lock().failed.get(&caller).is_some_and(|at| clock::since(*at) < period)
     }
 
     pub fn note_unsorted(&self, bucket: &str) {

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
@@ -19,8 +20,8 @@ use crate::telemetry::metrics::{self, Counted};
 
 /// Beyond these, an answer is kept only in memory.
 static RECORD_WRITES: Semaphore = Semaphore::const_new(4096);
-/// How long a read waits for the scan that lists the records.
-const SCAN_TIMEOUT: Duration = Duration::from_secs(1);
+/// For this long after the start, a read waits for the scan that lists the records.
+const SCAN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Which answers will do.
 #[derive(Clone, Copy)]
@@ -83,7 +84,10 @@ impl Metadata {
             return Recalled::Answer(answer);
         }
         let scanned_at = match self.scanned_at.get() {
-            None => tokio::time::timeout(SCAN_TIMEOUT, self.await_scan()).await.ok(),
+            None => match SCAN_TIMEOUT.checked_sub(clock::since(self.validations.epochs.born)) {
+                Some(rest) => tokio::time::timeout(rest, self.await_scan()).await.ok(),
+                None => self.await_scan().now_or_never(),
+            },
             at => at.copied(),
         };
         let Some(entry) = self.cache.record_entry(key.object) else { return Recalled::Nothing };

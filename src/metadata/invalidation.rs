@@ -76,8 +76,8 @@ impl Invalidation {
 #[derive(Default)]
 struct Log {
     latest: VecDeque<Change>,
-    /// How many changes the node of each name has had. One that comes back under another address is told all of them
-    /// again, and must not drop the blocks that it has fetched since.
+    /// How many changes the node of each name has had. One that comes back under another address goes on from there, and
+    /// so keeps the blocks, records and permissions that it has got since.
     applied: HashMap<String, u64>,
 }
 
@@ -170,10 +170,11 @@ impl InvalidationLog {
     fn next_for(&self, name: &str, sent: u64) -> (Invalidation, u64) {
         let log = self.log.lock();
         let oldest = self.count.load(SeqCst) - log.latest.len() as u64;
+        let applied = log.applied.get(name).copied().unwrap_or(0);
+        let sent = if sent == 0 { applied } else { sent };
         let (mut invalidation, mut number) =
             (Invalidation { everything: sent < oldest, ..Invalidation::default() }, sent.max(oldest));
         invalidation.listings = Some(self.listings.news());
-        let applied = log.applied.get(name).copied().unwrap_or(0);
         for change in log.latest.range((number - oldest) as usize..).take(MAX_CHANGES_PER_MESSAGE) {
             invalidation.add(change, number >= applied);
             number += 1;

@@ -430,13 +430,12 @@ impl Validations {
         }
     }
 
-    /// Ends what is in memory. Records still count, as no object has changed.
+    /// Ends what is in memory. Records, here and at peers, count again once the origin has confirmed them.
     pub fn forget_bucket(&self, bucket: &str) {
-        let shard = Epochs::shard_of_bucket(bucket);
-        self.epochs.end_epochs(shard..=shard);
+        self.epochs.doubt(Some(bucket), clock::now());
     }
 
-    /// The same for every bucket, and no permission outlasts an outage.
+    /// Ends what is in memory for every bucket, and no permission outlasts an outage.
     pub fn forget_all(&self) {
         self.epochs.end_epochs(..);
         self.ledger.end_passes(ledger::ALL);

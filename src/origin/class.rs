@@ -22,7 +22,7 @@ impl TrafficClass {
         CLASS.scope(self, work)
     }
 
-    pub(super) fn current() -> Self {
+    pub fn current() -> Self {
         CLASS.try_with(|class| *class).unwrap_or(Self::Client)
     }
 }

@@ -19,6 +19,7 @@ use http::{HeaderMap, Method, Response, StatusCode, header};
 
 use crate::auth::S3Request;
 use crate::cache::{Block, Grain};
+use crate::fetch::ask_origin::is_trouble;
 use crate::fetch::download::Download;
 use crate::fetch::fetcher::{FetchError, Fetcher};
 use crate::fetch::options::{Bypass, ReadOptions};
@@ -172,7 +173,7 @@ impl Reader {
         Ok(match Box::pin(Download::new(fetcher.clone(), info, options, range).opened_by(opening).start()).await {
             Ok((body, source)) => Outcome::Served(response.map(|_| body), source),
             Err(FetchError::Changed) => Outcome::Changed,
-            Err(FetchError::Refused(reply)) if reply.status().is_server_error() => Outcome::Relayed(*reply),
+            Err(FetchError::Refused(reply)) if is_trouble(reply.status()) => Outcome::Relayed(*reply),
             Err(FetchError::Refused(_)) => {
                 Box::pin(fetcher.note_refusal()).await;
                 Outcome::Bypass(Bypass::Refused)

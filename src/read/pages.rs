@@ -95,7 +95,7 @@ impl Pages<'_> {
             return self.fresh(after).await;
         }
         if !after.is_empty()
-            && self.listings().has_failed_within(&self.listing.origin, OUTAGE_MEMORY)
+            && self.listings().has_failed_within(self.key(0).caller, OUTAGE_MEMORY)
             && let Some(served) = self.stale(after).await
         {
             return Ok(served);
@@ -105,7 +105,7 @@ impl Pages<'_> {
             Ok(outcome) => outcome,
             Err(_) => match self.stale(after).await {
                 Some(served) => {
-                    self.listings().note_origin(&self.listing.origin, false);
+                    self.listings().note_origin(self.key(0).caller, false);
                     return Ok(served);
                 }
                 None => fresh.await,
@@ -261,7 +261,7 @@ impl Pages<'_> {
             }
         };
         let outcome = exchange.await;
-        self.listings().note_origin(&self.listing.origin, !matches!(outcome, Err(Failure::Unreachable(_))));
+        self.listings().note_origin(self.key(0).caller, !matches!(outcome, Err(Failure::Unreachable(_))));
         outcome
     }
 }
