@@ -92,7 +92,15 @@ mod tests {
     use crate::s3::{MAX_PART_BYTES, MAX_PARTS};
 
     fn part(size: u64, sums: &str) -> Part {
-        Part { number: 1, size, etag: String::new(), checksum: None, data: String::new(), sums: sums.to_owned() }
+        Part {
+            label: None,
+            number: 1,
+            size,
+            etag: String::new(),
+            checksum: None,
+            data: String::new(),
+            sums: sums.to_owned(),
+        }
     }
 
     #[test]
