@@ -84,6 +84,7 @@ fn compress_in_lanes<S: Simd>(simd: S, lanes: &mut [(&mut State, &[Block])]) {
     for word in 0..4 {
         state[word] = u32x16::from_slice(simd, &words[word]);
     }
+    #[expect(clippy::needless_range_loop, reason = "it indexes every lane's input")]
     for index in 0..inputs[0].len() {
         let mut rows = [u32x16::splat(simd, 0); LANES];
         for lane in 0..LANES {

@@ -71,7 +71,7 @@ impl From<&Rule> for ReadRule {
     fn from(rule: &Rule) -> Self {
         Self {
             prefix: rule.prefix.clone(),
-            max_age_seconds: (rule.max_age.0 != Duration::MAX).then(|| rule.max_age.0.as_secs_f64()),
+            max_age_seconds: (rule.max_age.0 != Duration::MAX).then_some(rule.max_age.0.as_secs_f64()),
             grants_prefix: rule.grant == Grant::Prefix,
             stages: rule.stage.is_some(),
         }
