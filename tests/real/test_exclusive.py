@@ -246,8 +246,8 @@ def test_a_rename_does_not_wait_and_the_data_crosses_the_link_once(cluster, gate
         client.write(folder)
         assert pending_keys(store, bucket) == {source}
 
-        # Without this flag the CLI reads the source's tags, which waits for its move.
-        flags = ["--copy-props=metadata-directive"] if kind is AwsCli else []
+        # Garage has no tags, so the CLI needs this flag there without nearside too.
+        flags = ["--copy-props=metadata-directive"] if kind is AwsCli and isinstance(store, Garage) else []
         client.move(source, key, *flags)
         assert pending_keys(store, bucket) == {key}, kind
         assert source not in listing(second, bucket)
