@@ -51,8 +51,8 @@ impl Rig {
         );
         runtime.spawn(give_out_keys(origin));
         // Nothing is saved, so the folder need not outlive this line.
-        let state_dir = tempfile::tempdir()?.path().to_owned();
-        let mut config = Config { state_dir, ..Config::parse(&text, Path::new(""))? };
+        let mut config = Config::parse(&text, Path::new(""))?;
+        config.state_dir = tempfile::tempdir()?.path().to_owned();
         // Else the node would look for this machine's real keys.
         let node_secret = Secret::new("made-up").map_err(anyhow::Error::msg)?;
         config.origins[0].get_mut().own_keys = Some(("NODE".to_owned(), node_secret));

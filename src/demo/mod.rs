@@ -21,6 +21,7 @@ use crate::demo::bucket::{DEFAULT_REGION, Store};
 use crate::demo::client::Client;
 use crate::demo::link::Link;
 use crate::demo::setup::{FarStore, LINK_BYTES_PER_S, ROUND_TRIP, start_node};
+use crate::disk::folder;
 use crate::node::Stop;
 use crate::node::signals::stop_signal;
 use crate::s3::{Credentials, Target};
@@ -37,7 +38,8 @@ pub async fn run(keep: bool) -> Result<()> {
     let keys = Keys::new("demo", "demo-secret");
     let FarStore { store, link, .. } = &FarStore::start(&keys).await?;
     let shards: Vec<_> = (0..SHARDS).map(|index| Shard::stored_in(store, index)).collect();
-    let folder = tempfile::Builder::new().prefix("nearside-demo-").tempdir().context("cannot make a folder")?;
+    let folder = tempfile::Builder::new().prefix("nearside-demo-").tempdir_in(folder::temporary_on_disk());
+    let folder = folder.context("cannot make a folder")?;
     let node = start_node(folder.path(), link.addr(), &keys, &settings(keep)).await?;
 
     let credentials = &Credentials::new(&keys.access_key, &keys.secret_key, None, None);
@@ -95,6 +97,7 @@ fn settings(keep: bool) -> String {
         [[rule]]
         prefix = "{BUCKET}/checkpoints/"
         stage = "disk"
+        stage_copies = 1
         stage_overwrites = true
         "#
     )

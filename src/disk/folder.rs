@@ -3,7 +3,7 @@
 use std::fs::{DirBuilder, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
@@ -50,6 +50,11 @@ pub fn is_in_memory(path: &Path) -> bool {
     const RAMFS_MAGIC: u32 = 0x8584_58f6;
     rustix::fs::statfs(path)
         .is_ok_and(|system| [libc::TMPFS_MAGIC as u32, RAMFS_MAGIC].contains(&(system.f_type as u32)))
+}
+
+/// The place for temporary files that may hold a stage. Many systems keep `/tmp` in memory.
+pub fn temporary_on_disk() -> PathBuf {
+    Some(std::env::temp_dir()).filter(|usual| !is_in_memory(usual)).unwrap_or_else(|| "/var/tmp".into())
 }
 
 /// Replaces `path` with `bytes`, mode 0600. After a crash it holds the old bytes or the new.

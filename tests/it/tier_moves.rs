@@ -190,7 +190,8 @@ async fn a_copy_that_is_not_what_was_asked_for_fails_the_run() -> Result<()> {
 #[tokio::test]
 async fn what_must_not_move_stays() -> Result<()> {
     let mut rig = rig().await?;
-    rig.node.setup.tables += "stage = 'disk'\nstage_min_size = '1KiB'\n[staging]\nbandwidth = '1B/s'\n";
+    rig.node.setup.tables +=
+        "stage = 'disk'\nstage_copies = 1\nstage_min_size = '1KiB'\n[staging]\nbandwidth = '1B/s'\n";
     rig.node.setup.tables += "[[rule]]\nprefix = 'data/kept/'\n[[rule]]\nprefix = 'far/'\nstage = 's3://data/stage'\n";
     rig.crash_and_restart().await?;
     let is_staged = async || {

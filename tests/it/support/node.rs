@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use nearside::internals::disk::folder::temporary_on_disk;
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use tempfile::TempDir;
@@ -51,7 +52,7 @@ pub struct Setup {
 
 impl Setup {
     pub fn new(endpoint: &str) -> Result<Self> {
-        let home = tempfile::Builder::new().prefix("nearside-test-").tempdir()?;
+        let home = tempfile::Builder::new().prefix("nearside-test-").tempdir_in(temporary_on_disk())?;
         let identity =
             |name| format!("[[identity]]\naccess_key = {name:?}\nsecret_key = {:?}\n", keys(name).secret_key);
         Ok(Self {
