@@ -15,7 +15,6 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{HeaderMap, header};
 
-use crate::faults;
 use crate::origin::{ClientError, S3Client};
 use crate::s3::{Algorithm, HeadersExt, MAX_PARTS, S3Error, Target, same_etag, to_base64};
 
@@ -77,9 +76,7 @@ impl OriginFence {
     }
 
     pub async fn abort(&self, uploads: Vec<Target>) -> Result<(), ClientError> {
-        let abort = |upload: Target| async move {
-            if faults::is_on("mutant_no_origin_fence") { Ok(()) } else { self.client.abort_upload(&upload).await }
-        };
+        let abort = |upload: Target| async move { self.client.abort_upload(&upload).await };
         stream::iter(uploads).map(Ok).try_for_each_concurrent(KEYS_AT_ONCE, abort).await
     }
 
@@ -95,7 +92,7 @@ impl OriginFence {
             let head = self.client.head(&key).await.map_err(unconfirmed)?.unwrap_or_default();
             // No move has made anything but a multipart object, so all else is a call that came after this one.
             let is_move = |held: &str| held.contains('-') && etag.is_none_or(|own| !same_etag(own, held));
-            if head.text(header::ETAG).map_or(may_be_emptied, is_move) && !faults::is_on("mutant_no_origin_fence") {
+            if head.text(header::ETAG).map_or(may_be_emptied, is_move) {
                 let message = format!("The move of an earlier write to {key} may have overtaken this call; try again.");
                 return Err(S3Error::unavailable(message));
             }

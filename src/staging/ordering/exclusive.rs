@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use http::{StatusCode, header};
 
 use crate::config::Rule;
+use crate::faults;
 use crate::metadata::effect::Effect;
 use crate::origin::S3Client;
 use crate::s3::{HeadersExt, Operation, Reply, S3Error, Target, collect, once, xml};
@@ -13,8 +14,8 @@ use crate::staging::request::WriteRequest;
 
 const MAX_REPLY_BYTES: usize = 4 << 20;
 /// How long a call waits for a move that is about to land.
-const COMPLETE_TIMEOUT: Duration = Duration::from_secs(2);
-const POLL_PERIOD: Duration = Duration::from_millis(200);
+const COMPLETE_TIMEOUT: Duration = Duration::from_millis(500);
+const POLL_PERIOD: Duration = Duration::from_millis(100);
 
 impl WriteRequest {
     /// Whether the rule's moves are fenced. `None` while this node's probe cannot say, though another's may.
@@ -30,7 +31,7 @@ impl WriteRequest {
     /// The first step, before the call is sent. `None` if no fenced move can be running at its keys.
     pub async fn fence_origin(&self, effect: &Effect) -> Result<Option<OriginFence>, S3Error> {
         let rules = self.staging.rules.load_full();
-        if !rules.iter().any(|rule| rule.exclusive) {
+        if !rules.iter().any(|rule| rule.exclusive) || faults::is_on("mutant_no_origin_fence") {
             return Ok(None);
         }
         let mut fenced = rules.iter().filter(|rule| self.is_fenced(rule) != Some(false));
