@@ -116,7 +116,7 @@ impl Block {
     }
 
     /// The space that its file takes: whole pages, and a directory entry.
-    pub(super) fn cost(&self) -> u64 {
+    pub fn cost(&self) -> u64 {
         Self::cost_of(self.len())
     }
 

@@ -186,8 +186,14 @@ impl Cache {
     }
 
     pub fn has_free_space(&self, block: &Block) -> bool {
+        self.has_free_space_after(block, 0)
+    }
+
+    /// The same once blocks that cost `promised` have come in, spread over the disks.
+    pub fn has_free_space_after(&self, block: &Block, promised: u64) -> bool {
+        let cost = block.cost().saturating_add(promised / self.volumes.len().max(1) as u64);
         self.volume_for(&block.key)
-            .is_some_and(|volume| volume.scanned.is_cancelled() && volume.index.has_free_space(block.cost()))
+            .is_some_and(|volume| volume.scanned.is_cancelled() && volume.index.has_free_space(cost))
     }
 
     /// The size of the folders whose disks work.

@@ -54,9 +54,6 @@ async fn find(fetcher: &Fetcher, asked: &Describe, arrived: Instant) -> Result<F
     if asked.need == Need::Load {
         return TrafficClass::Warm.scope(from_origin(fetcher, asked, Priority::Wanted)).await;
     }
-    if asked.need == Need::LoadIntoFreeSpace {
-        return TrafficClass::Prefetch.scope(from_origin(fetcher, asked, Priority::Spare)).await;
-    }
     let recall = async || {
         let ticket = metadata.validations.begin(&fetcher.key);
         // The time on the way makes the requester's moments later, and so stricter.
@@ -84,6 +81,9 @@ async fn find(fetcher: &Fetcher, asked: &Describe, arrived: Instant) -> Result<F
     let _turn = place.lead_or_wait().await;
     match recall().await {
         Some(outcome) => outcome,
+        None if asked.need == Need::LoadIntoFreeSpace => {
+            TrafficClass::Prefetch.scope(from_origin(fetcher, asked, Priority::Spare)).await
+        }
         None => from_origin(fetcher, asked, Priority::IfReused).await,
     }
 }

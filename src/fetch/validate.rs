@@ -278,10 +278,16 @@ async fn open_at_home(
         let question = Question { terms, need, opens, max_bytes: 0, is_access: false, timeout: PEER_TIMEOUT };
         return Some(fetcher.ask_owner(&route, question).await.ok()?.answer.info);
     }
-    let claim = size.and_then(|_| ask_origin::claim(fetcher, Grain::Block, 0))?;
+    // A read and a prefetch of one object share the first one's request.
+    let place = fetcher.sources.flights.answers.join(fetcher.key.object);
+    let turn = if need == Need::LoadIntoFreeSpace { Some(place.lead_or_wait().await) } else { None };
+    let Some(claim) = size.and_then(|_| ask_origin::claim(fetcher, Grain::Block, 0)) else {
+        return turn.and_then(|_| fetcher.sources.metadata.validations.last_heard(fetcher.key.object));
+    };
     let Verdict::Allowed(validated) = by_opening(fetcher, Opening::Whole(priority), claim).await.ok()?? else {
         return None;
     };
+    drop(turn);
     if let Some(BlockSource::Filling(_, fill)) = validated.opening.map(|source| *source) {
         fill.ended().await;
     }

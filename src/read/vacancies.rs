@@ -46,9 +46,14 @@ pub enum Vacancy {
 
 pub async fn vacancies_here(cache: &Cache, objects: &[Offered]) -> Vec<Vacancy> {
     cache.scanned().await;
+    // A small object's GET is sent before its space is reserved, so no space is offered twice.
+    let mut promised = 0u64;
     let vacancy = |object: &Offered| match object.last_block() {
         Some(block) if cache.may_hold(&block.key) || cache.filling(&block.key).is_some() => Vacancy::Held,
-        Some(block) if cache.has_free_space(&block) => Vacancy::Wanted,
+        Some(block) if cache.has_free_space_after(&block, promised) => {
+            promised += block.cost();
+            Vacancy::Wanted
+        }
         _ => Vacancy::NoRoom,
     };
     objects.iter().map(vacancy).collect()
