@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::history::{History, Value};
 use crate::support::staging::{MIN_STAGED, PART, is_loss};
 use crate::support::*;
-use crate::world::{EXCLUSIVE, FIXED, IN_BUCKET, ON_ONE_DISK, ON_TWO_DISKS, THROUGH};
+use crate::world::{FIXED, THROUGH};
 
 const NUMBER: &str = "x-amz-meta-number";
 const FIXED_SIZES: [usize; 6] = [3 * KIB, 30 * KIB, 100 * KIB, 700 * KIB, 3 * MIB, 17 * MIB + 5];
@@ -46,16 +46,14 @@ pub struct Caller {
     pub node: usize,
     pub client: Client,
     pub round: u64,
+    pub prefixes: &'static [&'static str],
     pub history: Arc<Mutex<History>>,
     pub rng: Rng,
 }
 
 impl Caller {
     fn prefix(&mut self) -> &'static str {
-        let prefixes = [THROUGH, IN_BUCKET, ON_TWO_DISKS, EXCLUSIVE, EXCLUSIVE, ON_ONE_DISK, ON_ONE_DISK];
-        // Without the writes that ask for a single copy, no fault excuses a loss.
-        let has_one_copy = setting("NEARSIDE_TEST_ONE_COPY", 1).is_ok_and(|switch| switch != 0);
-        prefixes[self.rng.usize(..if has_one_copy { 7 } else { 5 })]
+        self.prefixes[self.rng.usize(..self.prefixes.len())]
     }
 
     fn shared_key(&mut self, prefix: &str) -> String {

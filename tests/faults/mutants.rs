@@ -9,7 +9,7 @@ use crate::clients;
 use crate::nemesis::{Kind, Nemesis};
 use crate::round::Round;
 use crate::support::*;
-use crate::world::World;
+use crate::world::{EXCLUSIVE, ON_ONE_DISK, ON_TWO_DISKS, World};
 
 /// Long, because only a failing run waits it out.
 const DEADLINE: Duration = Duration::from_secs(120);
@@ -22,6 +22,8 @@ struct Mutant {
     /// The faults that the safeguard is there for.
     of_nodes: &'static [Kind],
     of_stores: &'static [Option<Kind>],
+    /// Where to write, if only some rules need it.
+    prefixes: Option<&'static [&'static str]>,
     findings: &'static [&'static str],
 }
 
@@ -30,41 +32,65 @@ const MUTANTS: [Mutant; 9] = [
         name: "no_unsent_writes",
         of_nodes: &[Kind::Kill],
         of_stores: &[None],
+        prefixes: None,
         findings: &["a stale answer", "a wrong listing"],
     },
-    Mutant { name: "no_data_sync", of_nodes: &[Kind::PowerCut], of_stores: &[None], findings: &["a lost write"] },
-    Mutant { name: "no_folder_sync", of_nodes: &[Kind::PowerCut], of_stores: &[None], findings: &["a lost write"] },
+    Mutant {
+        name: "no_data_sync",
+        of_nodes: &[Kind::PowerCut],
+        of_stores: &[None],
+        prefixes: Some(&[ON_ONE_DISK]),
+        findings: &["a lost write"],
+    },
+    Mutant {
+        name: "no_folder_sync",
+        of_nodes: &[Kind::PowerCut],
+        of_stores: &[None],
+        prefixes: Some(&[ON_ONE_DISK]),
+        findings: &["a lost write"],
+    },
     Mutant {
         name: "no_move_condition",
         of_nodes: &[Kind::DiskFull],
         of_stores: &[Some(Kind::LateMoves)],
+        prefixes: Some(&[ON_TWO_DISKS]),
         findings: &["a lost write", "a resurrected delete"],
     },
     Mutant {
         name: "no_origin_fence",
         of_nodes: &[Kind::DiskFull],
         of_stores: &[Some(Kind::LateMoves)],
+        prefixes: Some(&[EXCLUSIVE]),
         findings: &["a lost write", "a resurrected delete"],
     },
     Mutant {
         name: "no_permit_check",
         of_nodes: &[Kind::DiskFull],
         of_stores: &[None],
+        prefixes: None,
         findings: &["a wrongly allowed read"],
     },
     Mutant {
         name: "no_listing_invalidation",
         of_nodes: &[Kind::DiskFull],
         of_stores: &[None],
+        prefixes: None,
         findings: &["a wrong listing"],
     },
     Mutant {
         name: "no_listing_permit",
         of_nodes: &[Kind::DiskFull],
         of_stores: &[None],
+        prefixes: None,
         findings: &["a wrongly allowed listing"],
     },
-    Mutant { name: "no_checksum", of_nodes: &[Kind::CacheRot], of_stores: &[None], findings: &["a wrong byte"] },
+    Mutant {
+        name: "no_checksum",
+        of_nodes: &[Kind::CacheRot],
+        of_stores: &[None],
+        prefixes: None,
+        findings: &["a wrong byte"],
+    },
 ];
 
 pub async fn run(mut rng: Rng) -> Result<()> {
@@ -81,6 +107,7 @@ pub async fn run(mut rng: Rng) -> Result<()> {
 impl Mutant {
     async fn catch(&self, rng: &mut Rng) -> Result<&'static str> {
         let mut world = World::start(rng, Some(self.name)).await?;
+        world.prefixes = self.prefixes.unwrap_or(world.prefixes);
         let mut nemesis = Nemesis::of(rng.fork(), self.of_nodes, self.of_stores);
         clients::put_fixed_objects(&world.site.far);
         world.until_whole().await?;

@@ -124,9 +124,16 @@ impl Nemesis {
                 store.fail_always(Fault::HoldRequest(gate.clone()), is_its);
             }
         }
+        // Under the cap, a key that is written again is written again long before its move would land.
+        if of_stores == Some(LateMoves) {
+            world.set("no_bandwidth_cap", 1).await?;
+        }
         let outcome = self.trouble_node(world, kind, node, length).await;
         [&world.site.far, &world.site.near].iter().for_each(|store| store.clear_faults());
         gate.open();
+        if of_stores == Some(LateMoves) && outcome.is_ok() {
+            world.set("no_bandwidth_cap", 0).await?;
+        }
 
         let hinders_all = of_stores
             .is_some_and(|kind| !matches!(kind, LateMoves | Origin(BadMoment::LostReads | BadMoment::SlowListings)));

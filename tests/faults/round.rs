@@ -30,6 +30,7 @@ enum Role {
 
 pub struct Round {
     number: u64,
+    prefixes: &'static [&'static str],
     history: Arc<Mutex<History>>,
     /// The survivor's resident bytes, before and after each strike.
     pub memory: Vec<usize>,
@@ -44,7 +45,8 @@ impl Round {
         nemesis: &mut Nemesis,
         rng: &mut Rng,
     ) -> Result<Self> {
-        let mut round = Self { number, history: Arc::new(History::new().into()), memory: Vec::new() };
+        let mut round =
+            Self { number, prefixes: world.prefixes, history: Arc::new(History::new().into()), memory: Vec::new() };
         let (mut callers, end) = (JoinSet::new(), CancellationToken::new());
         let data_set = DataSet::begin(number, world, &round.history, rng).await?;
         for (node, client) in world.clients().into_iter().enumerate() {
@@ -81,7 +83,7 @@ impl Round {
     }
 
     fn caller(&self, node: usize, client: Client, rng: Rng) -> Caller {
-        Caller { node, client, round: self.number, history: self.history.clone(), rng }
+        Caller { node, client, round: self.number, prefixes: self.prefixes, history: self.history.clone(), rng }
     }
 
     fn check(&self) -> Result<()> {

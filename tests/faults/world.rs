@@ -23,6 +23,7 @@ pub const ON_TWO_DISKS: &str = "data/copies/";
 /// On two disks too, and the origin ignores conditions here.
 pub const EXCLUSIVE: &str = "data/exclusive/";
 pub const IN_BUCKET: &str = "data/bucket/";
+const PREFIXES: &[&str] = &[ON_ONE_DISK, ON_ONE_DISK, ON_TWO_DISKS, EXCLUSIVE, EXCLUSIVE, IN_BUCKET, THROUGH];
 
 const LISTED: &str = "[[rule]]\nprefix = \"data/listed/\"\nlist_max_age = \"forever\"\n";
 /// The cap keeps writes pending for long enough to meet a fault.
@@ -99,6 +100,8 @@ pub struct World {
     pub machines: Vec<Machine>,
     pub network: Network,
     pub site: Site,
+    /// The writers choose among these.
+    pub prefixes: &'static [&'static str],
 }
 
 impl World {
@@ -135,7 +138,13 @@ impl World {
             setup.tables += &format!("encrypt = {}\n", index == NODES - 1);
             machines.push(Machine { disk, node: setup.start().await?, _ports: ports });
         }
-        Ok(Self { machines, network, site })
+        // Without the writes that ask for a single copy, no fault excuses a loss.
+        let prefixes = if setting("NEARSIDE_TEST_ONE_COPY", 1)? == 0 { &PREFIXES[2..] } else { PREFIXES };
+        Ok(Self { machines, network, site, prefixes })
+    }
+
+    pub async fn set(&self, switch: &str, value: u64) -> Result<()> {
+        futures_util::future::try_join_all(self.nodes().map(|node| node.set(switch, value))).await.map(drop)
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {

@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-use crate::clock;
 use crate::config::{Bandwidth, Rules};
 use crate::live::Live;
 use crate::origin::{ClientError, Origin, Origins, S3Client, TrafficClass};
@@ -26,6 +25,7 @@ use crate::staging::migrate::transfer::TransferError;
 use crate::staging::migrate::turn::Turn;
 use crate::staging::store::{MoveReport, Record, StageError, StagedWrite, Store, WriteId};
 use crate::telemetry::metrics;
+use crate::{clock, faults};
 
 /// Beyond this, writes go through.
 const MAX_JOBS: usize = 10_000;
@@ -162,7 +162,8 @@ impl Mover {
     }
 
     fn priority(&self, state: &MoveState) -> MovePriority {
-        self.demand(state).min(if state.is_at_risk { MovePriority::Flushing } else { MovePriority::Background })
+        let passes_cap = state.is_at_risk || faults::is_on("no_bandwidth_cap");
+        self.demand(state).min(if passes_cap { MovePriority::Flushing } else { MovePriority::Background })
     }
 
     /// A write follows those of its rule that were acknowledged before its commit began. It does not follow any that
