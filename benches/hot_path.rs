@@ -29,7 +29,8 @@ fn signature(criterion: &mut Criterion) {
     let (runtime, state_dir) = (tokio::runtime::Runtime::new().unwrap(), tempfile::tempdir().unwrap());
     let text = "origin = [{ endpoint = 'http://127.0.0.1:1', region = 'us-east-1' }]
                 identity = [{ access_key = 'reader', secret_key = 'secret' }]";
-    let config = Config { state_dir: state_dir.path().to_owned(), ..Config::parse(text, Path::new("")).unwrap() };
+    let mut config = Config::parse(text, Path::new("")).unwrap();
+    config.state_dir = state_dir.path().to_owned();
     let keyring = runtime.block_on(async { Keyring::new(&config, &Origins::new(&config).await?) }).unwrap();
     let is_signed = |head: Parts| {
         let target = Target::parse(None, head.uri.path(), "").unwrap();

@@ -31,11 +31,6 @@ impl Grain {
             Self::Slice => SLICE_BYTES,
         }
     }
-
-    /// The grain in which to fetch a range of `len` bytes.
-    pub fn for_range(len: u64) -> Self {
-        if len < 4 * SLICE_BYTES { Self::Slice } else { Self::Block }
-    }
 }
 
 /// A place in an object. The cache holds at most one version of each.

@@ -1,10 +1,9 @@
 //! Bringing a block into the cache.
 //!
 //! A fill runs as a task of its own, so it outlives the reader that began it. However it ends, nobody is left waiting:
-//! its readers learn only that it failed, and fetch the bytes in their own name.
+//! other callers learn only that it failed, and fetch the bytes in their own name.
 
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::Arc;
 
 use futures_util::StreamExt;
 use tokio::sync::watch;
@@ -24,19 +23,19 @@ use crate::telemetry::trace;
 const MAX_FILLS: usize = 192;
 const MAX_PREFETCH_FILLS: usize = 96;
 const MIN_WRITE_BYTES: usize = 64 << 10;
-/// How long a fill waits for a folder's scan, without which its space is unknown.
-const SCAN_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Urgency {
     Now,
     Prefetch,
+    /// It shares the request of a fill that has been admitted, as do at most the other slices of that block.
+    Follower,
 }
 
 pub enum FillEntry {
     Ours(FillGuard),
     Theirs(Fill),
-    /// No disk takes writes, or there are too many fills.
+    /// No disk takes writes yet, or there are too many fills.
     Refused,
 }
 
@@ -45,6 +44,7 @@ pub struct FillGuard {
     cache: Arc<Cache>,
     volume: Arc<Volume>,
     key: BlockKey,
+    is_follower: bool,
     progress: watch::Sender<Option<Progress>>,
     provenance: Arc<Provenance>,
     _counted: Counted,
@@ -60,19 +60,28 @@ impl Cache {
         if let Some(fill) = fills.by_place.get(&key) {
             return FillEntry::Theirs(fill.clone());
         }
-        let limit = if urgency == Urgency::Now { MAX_FILLS } else { MAX_PREFETCH_FILLS };
-        let limit = limit.saturating_sub(fills.overtaken.len());
-        let Some(volume) = self.volume_for(&key).filter(|_| fills.by_place.len() < limit).cloned() else {
+        let limit = match urgency {
+            Urgency::Now => MAX_FILLS,
+            Urgency::Prefetch => MAX_PREFETCH_FILLS,
+            Urgency::Follower => usize::MAX,
+        };
+        let has_room = fills.by_place.len() + fills.overtaken.len() - fills.followers < limit;
+        // Until its scan has ended, a folder's space is unknown.
+        let Some(volume) = self.volume_for(&key).filter(|volume| has_room && volume.scanned.is_cancelled()).cloned()
+        else {
             return FillEntry::Refused;
         };
+        let is_follower = urgency == Urgency::Follower;
+        fills.followers += usize::from(is_follower);
         let (progress, watched) = watch::channel(None);
-        let provenance =
-            Arc::new(Provenance { hops, is_peer_hit: false.into(), name: OnceLock::new(), is_void: false.into() });
+        let (is_peer_hit, name, is_void, abandoned) = Default::default();
+        let provenance = Arc::new(Provenance { hops, is_peer_hit, name, is_void, abandoned });
         fills.by_place.insert(key, Fill(watched, provenance.clone()));
         FillEntry::Ours(FillGuard {
             cache: self.clone(),
             volume,
             key,
+            is_follower,
             progress,
             provenance,
             _counted: Counted::new(&metrics::FILLS),
@@ -121,6 +130,11 @@ impl FillGuard {
     ) -> Fill {
         let fill = Fill(self.progress.subscribe(), self.provenance());
         let _ = self.provenance.name.set(name);
+        let abandoned = self.provenance.abandoned.clone();
+        let source = async move {
+            let body = abandoned.run_until_cancelled(source).await??;
+            Some(body.take_until(abandoned.cancelled_owned()).boxed())
+        };
         tokio::spawn(trace::carry(async move {
             first.await;
             if let Err(error) = self.run(block, priority, source).await {
@@ -167,7 +181,6 @@ impl FillGuard {
     }
 
     async fn make_room(&self, block: Block, priority: Priority) -> Option<Draft> {
-        tokio::time::timeout(SCAN_TIMEOUT, self.volume.scanned.cancelled()).await.ok()?;
         self.volume.begin(block, self.provenance.name.get()?, priority).await
     }
 
@@ -209,6 +222,7 @@ impl FillGuard {
 impl Drop for FillGuard {
     fn drop(&mut self) {
         let mut fills = self.cache.fills.lock();
+        fills.followers -= usize::from(self.is_follower);
         if self.is_in(&fills) {
             fills.by_place.remove(&self.key);
         } else {

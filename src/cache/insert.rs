@@ -20,7 +20,7 @@ impl Cache {
     /// Whether the block is missing even after the fill that has its place, if any.
     pub async fn lacks(&self, block: &Block) -> bool {
         self.detach_other_version(block);
-        if let Some(fill) = self.filling(&block.key).filter(|_| !self.holds(block)) {
+        if let Some(mut fill) = self.filling(&block.key).filter(|_| !self.holds(block)) {
             let _ = tokio::time::timeout(TIMEOUT, fill.ended()).await;
         }
         !self.holds(block)

@@ -207,6 +207,10 @@ impl Cache {
         }
     }
 
+    pub fn is_scanned(&self) -> bool {
+        self.volumes.iter().all(|volume| volume.scanned.is_cancelled())
+    }
+
     pub fn takes_writes(&self) -> bool {
         self.volumes.iter().any(|volume| volume.takes_writes())
     }

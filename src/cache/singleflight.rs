@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use crate::cache::block::{Block, BlockKey};
 use crate::cache::data::Data;
@@ -24,6 +25,8 @@ pub(super) struct Fills {
     pub(super) by_place: HashMap<BlockKey, Fill>,
     /// Those that still run for their readers, after another version's took their place or they were voided.
     pub(super) overtaken: Vec<(BlockKey, Fill)>,
+    /// How many of them all share another's request.
+    pub(super) followers: usize,
 }
 
 impl Fills {
@@ -51,6 +54,7 @@ pub struct Provenance {
     /// Unknown while the GET that validates is under way.
     pub(super) name: OnceLock<LabelName>,
     pub(super) is_void: Mutex<bool>,
+    pub(super) abandoned: CancellationToken,
 }
 
 impl Provenance {
@@ -73,8 +77,16 @@ impl Fill {
         &self.1
     }
 
+    /// Ends the fill, unless somebody else waits for it.
+    pub fn abandon(&self) {
+        // The fill's task, the table of fills and this view.
+        if Arc::strong_count(&self.1) <= 3 {
+            self.1.abandoned.cancel();
+        }
+    }
+
     /// Waits until the fill is over, however it went.
-    pub async fn ended(mut self) {
+    pub async fn ended(&mut self) {
         while self.0.changed().await.is_ok() {}
     }
 

@@ -1,5 +1,6 @@
 //! The two requests that validate a read: a HEAD, which readers who arrive together share, and the GET that opens it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,10 +13,11 @@ use crate::fetch::fetcher::FetchError;
 use crate::fetch::fetcher::Fetcher;
 use crate::fetch::flights::SharedHead;
 use crate::fetch::options::Bypass;
+use crate::fetch::run::Followers;
 use crate::fetch::source::BlockSource;
 use crate::metadata::validations::Ticket;
 use crate::origin::TrafficClass;
-use crate::s3::{Reply, S3Error, range_in, stream};
+use crate::s3::{ByteStream, Reply, S3Error, range_in, stream};
 use crate::staging::{POINTER_HEADER, Pointer};
 use crate::telemetry::trace;
 
@@ -50,7 +52,7 @@ pub enum Verdict {
 
 #[derive(Clone, Copy)]
 pub enum Opening {
-    /// The range of one block or slice. Its reply shows no checksums, so a HEAD goes with it if they are wanted.
+    /// The range of one block, or of some of its slices. Its reply shows no checksums, so a HEAD goes with it if they are wanted.
     Part { grain: Grain, wants_checksums: bool },
     /// An object that is expected to fit in one block.
     Whole(Priority),
@@ -108,33 +110,67 @@ fn bypass_unless_storable(fetcher: &Fetcher, info: &ObjectInfo) -> Option<Verdic
     })
 }
 
-/// The right to fill the place from a GET of whatever version there is, if none is here or on its way.
-pub fn claim(fetcher: &Fetcher, grain: Grain, offset: u64) -> Option<(FillGuard, BlockKey)> {
-    let cache = &fetcher.sources.cache;
-    let [key, whole] = [grain, Grain::Block].map(|grain| BlockKey::at(fetcher.key.object, grain, offset));
-    // Another node's block must be fetched there, and once only.
-    if cache.may_hold(&key)
-        || cache.may_hold(&whole)
-        || cache.filling(&whole).is_some()
-        || fetcher.route(&whole).is_some()
-    {
-        return None;
+/// The right to fill a block, or a run of its slices, from one GET of whatever version there is.
+pub struct Claim {
+    first: (FillGuard, BlockKey),
+    followers: Vec<(FillGuard, BlockKey)>,
+}
+
+impl Claim {
+    fn reach(&self) -> Range<u64> {
+        self.first.1.reach().start..self.followers.last().unwrap_or(&self.first).1.reach().end
     }
-    match cache.claim(key, Urgency::Now) {
-        FillEntry::Ours(claim) => Some((claim, key)),
-        FillEntry::Theirs(_) | FillEntry::Refused => None,
+
+    /// `body` is all that the object has of the claim's reach.
+    fn fill(
+        self,
+        fetcher: &Fetcher,
+        info: &ObjectInfo,
+        grain: Grain,
+        priority: Priority,
+        body: ByteStream,
+    ) -> BlockSource {
+        let (reach, name, source) = (self.reach(), fetcher.name(), async { Some(body) });
+        let [first, whole] = [grain, Grain::Block].map(|grain| fetcher.block_at(info, grain, reach.start));
+        // Only now is it known that these slices are all of their block.
+        if first != whole
+            && whole.range() == (reach.start..reach.end.min(info.size))
+            && let FillEntry::Ours(claim) = fetcher.sources.cache.claim(whole.key, Urgency::Now)
+        {
+            return BlockSource::Filling(whole, claim.fill(whole, name, priority, source));
+        }
+        let within = self.followers.into_iter().filter(|(_, key)| key.reach().start < info.size);
+        let slices = within.map(|(claim, key)| (claim, fetcher.block_at(info, grain, key.reach().start)));
+        let source = Followers(slices.collect()).share(first, name.clone(), priority, source);
+        BlockSource::Filling(first, self.first.0.fill(first, name, priority, source))
     }
 }
 
+/// `None` if some version of the start of `part` is here or on its way. `part` lies within one block.
+pub fn claim(fetcher: &Fetcher, grain: Grain, part: Range<u64>) -> Option<Claim> {
+    let (cache, whole) = (&fetcher.sources.cache, BlockKey::at(fetcher.key.object, Grain::Block, part.start));
+    // Another node's block must be fetched there, and once only.
+    if cache.may_hold(&whole) || cache.filling(&whole).is_some() || fetcher.route(&whole).is_some() {
+        return None;
+    }
+    let claim = |offset, urgency| {
+        let key = Some(BlockKey::at(fetcher.key.object, grain, offset)).filter(|key| !cache.may_hold(key))?;
+        if let FillEntry::Ours(claim) = cache.claim(key, urgency) { Some((claim, key)) } else { None }
+    };
+    let first = claim(part.start, Urgency::Now)?;
+    let rest = (first.1.reach().end..part.end).step_by(grain.bytes() as usize);
+    Some(Claim { followers: rest.map_while(|offset| claim(offset, Urgency::Follower)).collect(), first })
+}
+
+pub fn claim_first_block(fetcher: &Fetcher) -> Option<Claim> {
+    claim(fetcher, Grain::Block, 0..1)
+}
+
 /// `None` if a HEAD must decide after all, as for an empty object.
-pub async fn by_opening(
-    fetcher: &Fetcher,
-    opening: Opening,
-    (claim, key): (FillGuard, BlockKey),
-) -> Result<Option<Verdict>, S3Error> {
+pub async fn by_opening(fetcher: &Fetcher, opening: Opening, claim: Claim) -> Result<Option<Verdict>, S3Error> {
     let ticket = fetcher.sources.metadata.validations.begin(&fetcher.key);
     let (range, grain, needs_head, priority) = match opening {
-        Opening::Part { grain, wants_checksums } => (Some(key.reach()), grain, wants_checksums, Priority::IfReused),
+        Opening::Part { grain, wants_checksums } => (Some(claim.reach()), grain, wants_checksums, Priority::IfReused),
         Opening::Whole(priority) => (None, Grain::Block, false, priority),
     };
     let for_checksums = async { if needs_head { Some(fetcher.head().await) } else { None } };
@@ -151,14 +187,13 @@ pub async fn by_opening(
     if let Some(verdict) = bypass_unless_storable(fetcher, &info) {
         return Ok(Some(verdict));
     }
-    let block = fetcher.block_at(&info, grain, key.reach().start);
+    let expected = claim.reach().start..claim.reach().end.min(info.size);
     let source = if range.is_none() && !(1..=BLOCK_BYTES).contains(&info.size) {
         None
-    } else if block.len() == 0 || range_in(reply.status(), reply.headers()) != Some(block.range()) {
+    } else if expected.is_empty() || range_in(reply.status(), reply.headers()) != Some(expected) {
         return Ok(None);
     } else {
-        let fill = claim.fill(block, fetcher.name(), priority, async { Some(reply.into_body()) });
-        Some(Box::new(BlockSource::Filling(block, fill)))
+        Some(Box::new(claim.fill(fetcher, &info, grain, priority, reply.into_body())))
     };
     if range.is_some() {
         let whole = head.transpose()?.and_then(|head| ObjectInfo::from_reply(head.status(), head.headers()));

@@ -12,6 +12,7 @@ use crate::clock;
 use crate::fetch::Sources;
 use crate::fetch::ask_origin::{self, Opening, Validated, Verdict};
 use crate::fetch::download::Download;
+use crate::fetch::extent::Extent;
 use crate::fetch::fetcher::Fetcher;
 use crate::fetch::messages::{DESCRIPTION, Describe, Description, Need};
 use crate::fetch::source::BlockSource;
@@ -93,7 +94,7 @@ async fn from_origin(fetcher: &Fetcher, asked: &Describe, priority: Priority) ->
     let verdict = if asked.get.is_head {
         ask_origin::by_head(fetcher, &Method::HEAD).await.map(Some)
     } else {
-        let claim = ask_origin::claim(fetcher, Grain::Block, 0).ok_or(Description::NeedsHead)?;
+        let claim = ask_origin::claim_first_block(fetcher).ok_or(Description::NeedsHead)?;
         ask_origin::by_opening(fetcher, Opening::Whole(priority), claim).await
     };
     match verdict {
@@ -124,12 +125,12 @@ async fn describe(
     let (len, first) = (asked.max_bytes.min(info.size), fetcher.block_at(&info, Grain::Block, 0));
     let is_sent = len > 0 && info.size <= BLOCK_BYTES && !asked.get.is_head && !info.is_archived();
     if is_sent && !(asked.may_refer && popularity.is_crowded(first.key, 0)) {
-        let download = Download::of_range(fetcher.clone(), info.clone(), Grain::Block, true, 0..len);
+        let download = Download::of_range(fetcher.clone(), info.clone(), Extent::Blocks, true, 0..len);
         let Ok((body, status)) = download.opened_by(opening).start().await else { return Description::Unknown };
         *response.body_mut() = body;
         response.headers_mut().insert(header::CONTENT_LENGTH, len.into());
         response.headers_mut().set(headers::CACHE_SOURCE, status.label());
-    } else if let (Need::Load | Need::LoadIntoFreeSpace, Some(BlockSource::Filling(_, fill))) =
+    } else if let (Need::Load | Need::LoadIntoFreeSpace, Some(BlockSource::Filling(_, mut fill))) =
         (asked.need, opening.map(|source| *source))
     {
         // So that the requester's bound on the bytes in flight holds.

@@ -8,9 +8,10 @@ use tokio::task::JoinHandle;
 
 use crate::cache::{BLOCK_BYTES, Block, Grain, ObjectInfo, Priority, Urgency};
 use crate::cluster::view::Route;
+use crate::fetch::extent::{Extent, overlap};
 use crate::fetch::fetcher::{FetchError, Fetcher};
 use crate::fetch::options::ReadOptions;
-use crate::fetch::prefetch::Prefetcher;
+use crate::fetch::prefetch::{self, Prefetcher};
 use crate::fetch::source::{BlockSource, CacheStatus};
 use crate::net::{Body, Segment};
 use crate::s3::S3Error;
@@ -19,20 +20,21 @@ use crate::telemetry::metrics;
 /// After this many failures at one place, the cache is left out.
 const TRIES_THROUGH_CACHE: u32 = 2;
 const MAX_TRIES: u32 = 5;
-/// Once this many of a block's slices are cached, the whole block is fetched.
-const SLICES_BEFORE_BLOCK: usize = 4;
 
 pub struct Download {
     fetcher: Arc<Fetcher>,
     info: Arc<ObjectInfo>,
-    grain: Grain,
+    extent: Extent,
     may_fill: bool,
+    range: Range<u64>,
     rest: Range<u64>,
     source: Option<BlockSource>,
     failures: u32,
     /// Whether a source has answered. Until then a prefetch would only multiply what a throttled read costs.
     has_begun: bool,
     has_met_expiry: bool,
+    /// The end of the slices that it has had the origin send. They are no hits, even if on disk when they are read.
+    fetched_until: u64,
     prefetcher: Prefetcher,
     /// Brings the next stored block off the disk while this one is sent.
     checking: Option<JoinHandle<()>>,
@@ -40,28 +42,34 @@ pub struct Download {
 
 impl Download {
     pub fn new(fetcher: Arc<Fetcher>, info: Arc<ObjectInfo>, options: &ReadOptions, range: Range<u64>) -> Self {
-        Self::of_range(fetcher, info, options.grain(), options.cache_mode.may_fill(), range)
+        Self::of_range(fetcher, info, options.extent(), options.cache_mode.may_fill(), range)
     }
 
     /// Begins with the bytes that came with the validation.
     pub fn opened_by(self, opening: Option<Box<BlockSource>>) -> Self {
-        Self { source: opening.map(|source| *source), ..self }
+        let is_sliced = matches!(opening.as_deref(), Some(BlockSource::Filling(it, _)) if it.grain() == Grain::Slice);
+        let fetched_until = if is_sliced { self.part_of_block().end } else { 0 };
+        Self { source: opening.map(|source| *source), fetched_until, ..self }
     }
 
     pub fn of_range(
         fetcher: Arc<Fetcher>,
         info: Arc<ObjectInfo>,
-        grain: Grain,
+        extent: Extent,
         may_fill: bool,
         range: Range<u64>,
     ) -> Self {
+        let last = fetcher.block_at(&info, Grain::Block, range.end - 1).range();
+        let is_sliced = extent.grain(&range, &last) == Grain::Slice;
         Self {
             may_fill: may_fill && fetcher.sources.cache.may_store(&info),
             fetcher,
             info,
-            grain,
-            prefetcher: Prefetcher::new(grain, range.end),
-            rest: range,
+            extent,
+            prefetcher: Prefetcher::new(if is_sliced { last.start } else { range.end }),
+            rest: range.clone(),
+            range,
+            fetched_until: 0,
             source: None,
             failures: 0,
             has_begun: false,
@@ -73,13 +81,12 @@ impl Download {
     /// Waits for the first bytes, so that a failure can still be answered with a status.
     pub async fn start(mut self) -> Result<(Body, CacheStatus), FetchError> {
         self.outlast_keys().await;
-        if let Some(opening) = &self.source {
-            self.has_begun = true;
-            self.prefetch(opening.end());
-        }
+        self.has_begun = self.source.is_some();
+        self.prefetch();
         let (first, status) = self.next().await?;
         self.has_begun = true;
-        self.prefetch(self.source.as_ref().map_or(self.rest.start, BlockSource::end));
+        // The client has taken nothing yet.
+        self.prefetch_from(self.range.start);
         self.fetcher.tries.note_reply_begun();
         let rest = (!self.rest.is_empty()).then(|| {
             let segments = stream::try_unfold(self, |mut download| async move {
@@ -87,6 +94,7 @@ impl Download {
                     return Ok(None);
                 }
                 download.outlast_keys().await;
+                download.prefetch();
                 Ok::<_, S3Error>(Some((download.next().await?.0, download)))
             });
             segments.boxed()
@@ -117,8 +125,9 @@ impl Download {
             };
             match self.read_from(&mut source).await {
                 Ok(segment) => {
-                    let status =
-                        if self.prefetcher.has_fetched(self.rest.start) { CacheStatus::Miss } else { source.status() };
+                    let is_fetched =
+                        self.prefetcher.has_fetched(self.rest.start) || self.rest.start < self.fetched_until;
+                    let status = if is_fetched { CacheStatus::Miss } else { source.status() };
                     match self.fetcher.is_for_peer() {
                         true => metrics::PEER_SENT_BYTES.inc_by(segment.len() as u64),
                         false => status.count_bytes(segment.len()),
@@ -134,8 +143,17 @@ impl Download {
                     }
                     return Ok((segment, status));
                 }
-                Err(error) if self.failures + 1 >= MAX_TRIES => return Err(FetchError::Failed(error)),
-                Err(_) => self.failures += 1,
+                Err(error) => {
+                    if let BlockSource::Filling(block, _) = &source
+                        && let Some(cause) = self.fetcher.take_failure(block)
+                    {
+                        return Err(cause);
+                    }
+                    self.failures += 1;
+                    if self.failures >= MAX_TRIES {
+                        return Err(FetchError::Failed(error));
+                    }
+                }
             }
         }
     }
@@ -194,12 +212,11 @@ impl Download {
         if self.failures < TRIES_THROUGH_CACHE
             && let Some(source) = self.source_in_cache().await
         {
-            self.prefetch(source.end());
             return Ok(source);
         }
         let mut end = self.block_at(Grain::Block, self.rest.start).range().end;
         // With nothing to fill, one request can go on to the next block that is cached.
-        while !self.may_fill
+        while !(self.may_fill && self.fetcher.sources.cache.is_scanned())
             && end < self.rest.end
             && !self.fetcher.sources.cache.holds(&self.block_at(Grain::Block, end))
             && self.fetcher.route(&self.block_at(Grain::Block, end).key).is_none()
@@ -221,7 +238,7 @@ impl Download {
             return Some(BlockSource::Stored(whole, data));
         }
         let mut wanted = whole;
-        if self.grain == Grain::Slice && slice != whole {
+        if self.extent.grain(&self.range, &whole.range()) == Grain::Slice && slice != whole {
             if let Some(data) = self.fetcher.find(&self.info, &slice).await {
                 return Some(BlockSource::Stored(slice, data));
             }
@@ -232,11 +249,15 @@ impl Download {
         if let Some(route) = self.fetcher.route(&wanted.key) {
             return Box::pin(self.source_at_peer(route, wanted)).await;
         }
-        let fill = match self.may_fill {
-            true => self.fetcher.fill(&self.info, wanted, Priority::IfReused, Urgency::Now),
-            false => self.fetcher.may_join(cache.filling(&wanted.key)?),
-        };
-        Some(BlockSource::Filling(wanted, fill?))
+        if !self.may_fill {
+            return Some(BlockSource::Filling(wanted, self.fetcher.may_join(cache.filling(&wanted.key)?)?));
+        }
+        let run = (wanted, self.part_of_block().end);
+        let (fill, end) = self.fetcher.fill_until(&self.info, run, Priority::IfReused, Urgency::Now)?;
+        if end > wanted.range().end {
+            self.fetched_until = end;
+        }
+        Some(BlockSource::Filling(wanted, fill))
     }
 
     async fn source_at_peer(&mut self, route: Route, wanted: Block) -> Option<BlockSource> {
@@ -244,33 +265,42 @@ impl Download {
         if self.failures > 0 {
             return None;
         }
+        let part = self.part_of_block();
         if self.may_fill
-            && let Some(fill) = self.fetcher.copy(&route, &self.info, wanted, self.rest.start)
+            && let Some(fill) = self.fetcher.copy(&route, &self.info, wanted, &part)
         {
             return Some(BlockSource::Filling(wanted, fill));
         }
-        let end = self.rest.end.min(self.block_at(Grain::Block, self.rest.start).range().end);
-        self.prefetch(end);
-        let part = (self.rest.start..end, self.grain);
+        let (end, part) = (part.end, (part, wanted.grain()));
         let (body, status) = self.fetcher.get_from_peer(&route, &self.info, part, self.may_fill).await?;
         Some(BlockSource::Direct(body, end, status))
     }
 
-    /// Whether small reads have shown enough interest in this block, or have come into it from the one before.
-    fn is_worth_fetching(&self, whole: &Block) -> bool {
-        let holds = |grain, offset| self.fetcher.sources.cache.holds(&self.block_at(grain, offset));
-        let (range, slice_bytes) = (whole.range(), Grain::Slice.bytes());
-        let is_sequential =
-            self.rest.start < range.start + slice_bytes && range.start > 0 && holds(Grain::Block, range.start - 1);
-        // The slices of this very request do not count.
-        let earlier =
-            range.step_by(slice_bytes as usize).filter(|offset| *offset < self.rest.start || *offset >= self.rest.end);
-        is_sequential || earlier.filter(|offset| holds(Grain::Slice, *offset)).count() > SLICES_BEFORE_BLOCK
+    /// What is left to read of the current block.
+    fn part_of_block(&self) -> Range<u64> {
+        self.rest.start..self.rest.end.min(self.block_at(Grain::Block, self.rest.start).range().end)
     }
 
-    fn prefetch(&mut self, from: u64) {
+    /// Whether small reads have asked for half of this block, or have come into it from the one before.
+    fn is_worth_fetching(&self, whole: &Block) -> bool {
+        let holds = |grain, offset| self.fetcher.sources.cache.holds(&self.block_at(grain, offset));
+        let (block, slice_bytes) = (whole.range(), Grain::Slice.bytes());
+        let is_sequential = (block.start..block.start + slice_bytes).contains(&self.range.start)
+            && block.start > 0
+            && holds(Grain::Block, block.start - 1);
+        let others = block.clone().step_by(slice_bytes as usize).filter(|offset| !self.range.contains(offset));
+        let earlier = others.filter(|offset| holds(Grain::Slice, *offset)).count() as u64 * slice_bytes;
+        is_sequential || (earlier > slice_bytes && 2 * (earlier + overlap(&self.range, &block)) >= whole.len())
+    }
+
+    /// hyper asks for more only when all but a little of what it has is in the socket.
+    fn prefetch(&mut self) {
+        self.prefetch_from(self.rest.start);
+    }
+
+    fn prefetch_from(&mut self, position: u64) {
         if self.may_fill && self.has_begun {
-            self.prefetcher.advance(&self.fetcher, &self.info, from);
+            self.prefetcher.advance(&self.fetcher, &self.info, position + 1..prefetch::horizon(&self.range, position));
         }
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Method, header};
+use parking_lot::Mutex;
 
 use crate::auth::S3Request;
 use crate::cache::{
@@ -13,6 +14,7 @@ use crate::cache::{
 use crate::cluster::view::Route;
 use crate::fetch::Sources;
 use crate::fetch::messages::BlockRequest;
+use crate::fetch::run::Followers;
 use crate::metadata::ledger::PassId;
 use crate::metadata::validations::{Ticket, ValidationKey};
 use crate::origin::{DelegatedGet, Origin, OriginRequest, Signer, TrafficClass, Tries};
@@ -60,6 +62,8 @@ pub struct Fetcher {
     principal: Principal,
     /// A plain GET of the object.
     request: OriginRequest,
+    /// Why the origin did not send a block that this caller was waiting for.
+    failure: Mutex<Option<(BlockKey, FetchError)>>,
 }
 
 impl Fetcher {
@@ -75,6 +79,7 @@ impl Fetcher {
             origin: origin.clone(),
             principal,
             request,
+            failure: Mutex::default(),
         })
     }
 
@@ -95,6 +100,7 @@ impl Fetcher {
             origin: origin.clone(),
             principal,
             request,
+            failure: Mutex::default(),
         }))
     }
 
@@ -303,24 +309,57 @@ impl Fetcher {
         priority: Priority,
         urgency: Urgency,
     ) -> Option<Fill> {
+        self.fill_until(info, (block, 0), priority, urgency).map(|(fill, _)| fill)
+    }
+
+    /// The same, and a slice's request also brings the missing slices before `until`. Gives where they end.
+    pub fn fill_until(
+        self: &Arc<Self>,
+        info: &Arc<ObjectInfo>,
+        (block, until): (Block, u64),
+        priority: Priority,
+        urgency: Urgency,
+    ) -> Option<(Fill, u64)> {
         if !self.sources.cache.may_store(info) {
             return None;
         }
         self.sources.cache.detach_other_version(&block);
-        match self.sources.cache.claim(block.key, urgency) {
-            FillEntry::Ours(claim) => {
-                let [first, second] = [(); 2].map(|()| (self.clone(), info.clone()));
-                let adopt = async move { first.0.adopt(&first.1, &block).await };
-                let source = async move { second.0.get_pinned(&second.1, &block.range()).await.ok() };
-                let class = match (urgency, priority) {
-                    (Urgency::Now, _) => TrafficClass::Client,
-                    (Urgency::Prefetch, Priority::Wanted) => TrafficClass::Warm,
-                    (Urgency::Prefetch, _) => TrafficClass::Prefetch,
-                };
-                Some(claim.fill_after(adopt, block, self.name(), priority, class.scope(source)))
-            }
-            FillEntry::Theirs(fill) => self.may_join(fill),
-            FillEntry::Refused => None,
-        }
+        let claim = match self.sources.cache.claim(block.key, urgency) {
+            FillEntry::Ours(claim) => claim,
+            FillEntry::Theirs(fill) => return Some((self.may_join(fill)?, block.range().end)),
+            FillEntry::Refused => return None,
+        };
+        let followers = self.claim_followers(info, (block, until), Hops::None);
+        let (end, [first, second]) = (followers.end(&block), [(); 2].map(|()| (self.clone(), info.clone())));
+        let adopt = async move { first.0.adopt(&first.1, &block).await };
+        let source = async move {
+            let (fetcher, info) = second;
+            let keep = |error| *fetcher.failure.lock() = (urgency == Urgency::Now).then_some((block.key, error));
+            fetcher.get_pinned(&info, &(block.range().start..end)).await.map_err(keep).ok()
+        };
+        let class = match (urgency, priority) {
+            (Urgency::Now | Urgency::Follower, _) => TrafficClass::Client,
+            (Urgency::Prefetch, Priority::Wanted) => TrafficClass::Warm,
+            (Urgency::Prefetch, _) => TrafficClass::Prefetch,
+        };
+        let source = followers.share(block, self.name(), priority, class.scope(source));
+        Some((claim.fill_after(adopt, block, self.name(), priority, source), end))
+    }
+
+    /// The slices from `first` to `until`, as far as none of them is here or on its way.
+    pub fn claim_followers(&self, info: &ObjectInfo, (first, until): (Block, u64), hops: Hops) -> Followers {
+        let cache = &self.sources.cache;
+        let slices = (first.range().end..until).step_by(Grain::Slice.bytes() as usize);
+        let missing = slices.map(|at| self.block_at(info, Grain::Slice, at)).take_while(|slice| !cache.holds(slice));
+        let claim = |slice: Block| match cache.claim_from(slice.key, Urgency::Follower, hops) {
+            FillEntry::Ours(claim) => Some((claim, slice)),
+            FillEntry::Theirs(_) | FillEntry::Refused => None,
+        };
+        Followers(missing.map_while(claim).collect())
+    }
+
+    /// The origin's own answer to this caller, if that is why the block's fill has failed.
+    pub fn take_failure(&self, block: &Block) -> Option<FetchError> {
+        self.failure.lock().take_if(|(key, _)| *key == block.key).map(|(_, error)| error)
     }
 }

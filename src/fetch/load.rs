@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use http::StatusCode;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::cache::{BLOCK_BYTES, Block, Grain, ObjectInfo, Priority, Urgency};
@@ -23,19 +24,26 @@ const MAX_JOINED_FILLS: u32 = 30;
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 const MAX_BUSY_WAITS: u32 = 1200;
 pub const PEER_TIMEOUT: Duration = Duration::from_secs(180);
+/// A node that is scanning its cache is asked again for up to an hour.
+const SCAN_PAUSE: Duration = Duration::from_millis(500);
+const MAX_SCAN_WAITS: u32 = 7200;
 
+pub const SCANNING: &str = "the node is still scanning its cache";
 pub const KMS_REFUSAL: &str = "it is under SSE-KMS, which is cached only with cache.encrypted_disk = true";
 
 /// Says whether every block came in.
 pub async fn whole_object(fetcher: &Arc<Fetcher>, info: &Arc<ObjectInfo>) -> bool {
     let view = fetcher.sources.cluster.view();
-    info.size <= view.pool_bytes() && Loader::new(&view, Purpose::Warm).object(fetcher, info, |_| {}).await.is_ok()
+    // A client waits for this.
+    let loader = Loader { max_scan_waits: 0, ..Loader::new(&view, Purpose::Warm) };
+    info.size <= view.pool_bytes() && loader.object(fetcher, info, |_| {}).await.is_ok()
 }
 
 /// Bounds what is in flight for any number of objects.
 pub struct Loader {
     pub purpose: Purpose,
     blocks_at_once: usize,
+    max_scan_waits: u32,
     units: Semaphore,
 }
 
@@ -45,7 +53,7 @@ impl Loader {
         let blocks =
             view.pool.iter().map(|member| of_node(member.info.cache_bytes)).sum::<u64>().min(MAX_BLOCKS_AT_ONCE);
         let units = Semaphore::new((blocks * BLOCK_BYTES / UNIT_BYTES) as usize);
-        Self { purpose, blocks_at_once: blocks as usize, units }
+        Self { purpose, blocks_at_once: blocks as usize, max_scan_waits: MAX_SCAN_WAITS, units }
     }
 
     /// Waits until so many more bytes, of at most a block, may be in flight.
@@ -72,7 +80,7 @@ impl Loader {
     }
 
     async fn at_owner(&self, fetcher: &Arc<Fetcher>, info: &Arc<ObjectInfo>, block: Block) -> Result<(), String> {
-        let mut failures = 0;
+        let (mut failures, mut scan_waits) = (0, 0..self.max_scan_waits);
         while let Some(route) = fetcher.sources.cluster.route(block.key.place()) {
             let wanted = fetcher.wanted(&route, info, block.range(), Grain::Block).await;
             failures += 1;
@@ -85,9 +93,15 @@ impl Loader {
             match route.owner.call(route::LOAD, &Load { wanted, purpose: self.purpose.clone() }, PEER_TIMEOUT).await {
                 // The block may have another owner now.
                 Err(PeerError::Down(_) | PeerError::Broken(_)) if failures < MAX_FAILED_FILLS => {}
+                Err(PeerError::Refused(StatusCode::TOO_EARLY, _)) if scan_waits.next().is_some() => {
+                    failures -= 1;
+                    tokio::time::sleep(SCAN_PAUSE).await;
+                }
                 outcome => return outcome.map_err(|error| format!("at {}: {error}", route.owner.name())),
             }
         }
+        let scanned = tokio::time::timeout(SCAN_PAUSE * scan_waits.len() as u32, fetcher.sources.cache.scanned());
+        scanned.await.map_err(|_| SCANNING)?;
         here(fetcher, info, block, &self.purpose).await
     }
 }
@@ -122,7 +136,7 @@ pub async fn here(
         let count = if cache.filling(&block.key).is_some() { &mut joined } else { &mut failures };
         let priority = if matches!(purpose, Purpose::FreeSpace) { Priority::Spare } else { Priority::Wanted };
         match fetcher.fill(info, block, priority, Urgency::Prefetch) {
-            Some(fill) => {
+            Some(mut fill) => {
                 fill.ended().await;
                 *count += 1;
             }

@@ -51,7 +51,7 @@ pub struct Load {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Purpose {
-    /// A reader will soon be there. The answer does not wait for the block.
+    /// A reader will soon be there. The fill ends if the call does.
     #[serde(rename = "ahead")]
     Prefetch,
     Warm,

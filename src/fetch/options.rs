@@ -1,9 +1,11 @@
 //! What a GET or HEAD asks for, if the cache understands all of it.
 
+use std::ops::Range;
+
 use http::{HeaderName, Method, header};
 
 use crate::auth::{S3Request, is_made_anew};
-use crate::cache::Grain;
+use crate::fetch::extent::Extent;
 use crate::s3::{ByteRange, HeadersExt, headers};
 
 /// Why a read is left to the origin.
@@ -89,13 +91,16 @@ impl ReadOptions {
         })
     }
 
-    /// The grain in which to fetch what is not cached.
-    pub fn grain(&self) -> Grain {
+    pub fn extent(&self) -> Extent {
         match self.range {
-            Some(ByteRange::Between(first, last)) => Grain::for_range(last - first + 1),
-            Some(ByteRange::Last(count)) => Grain::for_range(count),
-            Some(ByteRange::From(_)) | None => Grain::Block,
+            Some(ByteRange::Between(..) | ByteRange::Last(_)) => Extent::Stated,
+            Some(ByteRange::From(_)) | None => Extent::Open,
         }
+    }
+
+    /// What is wanted of an object of `size`. It is empty if the range lies beyond the end.
+    pub fn wanted(&self, size: u64) -> Range<u64> {
+        self.range.map_or(Some(0..size), |range| range.within(size)).unwrap_or_default()
     }
 }
 

@@ -8,13 +8,15 @@ use std::sync::{Arc, LazyLock};
 
 use http::{StatusCode, header};
 use tokio::sync::Semaphore;
+use tokio::task::AbortHandle;
 
-use crate::cache::{Block, Fill, FillEntry, Grain, Hops, ObjectInfo, Priority, Urgency};
+use crate::cache::{Block, Fill, FillEntry, FillGuard, Grain, Hops, ObjectInfo, Priority, Urgency};
 use crate::cluster::PeerError;
 use crate::cluster::peer::TIMEOUT;
 use crate::cluster::rpc::route;
 use crate::cluster::view::Route;
 use crate::fetch::fetcher::Fetcher;
+use crate::fetch::load::PEER_TIMEOUT;
 use crate::fetch::messages::{Load, Purpose, Read};
 use crate::fetch::source::CacheStatus;
 use crate::s3::{ByteStream, HeadersExt};
@@ -53,9 +55,15 @@ impl Fetcher {
         (reply.headers().number(header::CONTENT_LENGTH) == Some(len)).then(|| (reply.into_body(), status))
     }
 
-    /// Starts or joins a local copy of a peer's block, if one is worth having. The read begins at `offset`.
-    pub fn copy(self: &Arc<Self>, route: &Route, info: &Arc<ObjectInfo>, block: Block, offset: u64) -> Option<Fill> {
-        let cache = &self.sources.cache;
+    /// Starts or joins a local copy of a peer's block, if one is worth having for a read of `part`.
+    pub fn copy(
+        self: &Arc<Self>,
+        route: &Route,
+        info: &Arc<ObjectInfo>,
+        block: Block,
+        part: &Range<u64>,
+    ) -> Option<Fill> {
+        let (cache, offset) = (&self.sources.cache, part.start);
         if let Some(fill) = cache.filling(&block.key) {
             return self.may_join(fill);
         }
@@ -64,7 +72,7 @@ impl Fetcher {
             false if self.hops == Hops::One || self.sources.popularity.is_hot(block.key, offset) => Priority::IfReused,
             false => return None,
         };
-        self.copy_as(route, info, block, priority)
+        self.copy_until(route, info, (block, part.end), priority)
     }
 
     pub fn copy_as(
@@ -74,34 +82,50 @@ impl Fetcher {
         block: Block,
         priority: Priority,
     ) -> Option<Fill> {
+        self.copy_until(route, info, (block, 0), priority)
+    }
+
+    fn copy_until(
+        self: &Arc<Self>,
+        route: &Route,
+        info: &Arc<ObjectInfo>,
+        (block, until): (Block, u64),
+        priority: Priority,
+    ) -> Option<Fill> {
         let hops = if route.relay.is_some() { self.hops } else { Hops::One };
         match self.sources.cache.claim_from(block.key, Urgency::Now, hops) {
             FillEntry::Ours(claim) => {
-                let (fetcher, route, info, provenance) =
-                    (self.clone(), route.clone(), info.clone(), claim.provenance());
-                Some(claim.fill(block, self.name(), priority, async move {
-                    let (body, status) =
-                        fetcher.get_from_peer(&route, &info, (block.range(), block.grain()), true).await?;
-                    provenance.set_peer_hit(matches!(status, CacheStatus::Peer));
+                let (fetcher, route, info) = (self.clone(), route.clone(), info.clone());
+                let followers = self.claim_followers(&info, (block, until), hops);
+                let claims = followers.0.iter().map(|(claim, _)| claim).chain([&claim]);
+                let provenances: Vec<_> = claims.map(FillGuard::provenance).collect();
+                let run = (block.range().start..followers.end(&block), block.grain());
+                let source = async move {
+                    let (body, status) = fetcher.get_from_peer(&route, &info, run, true).await?;
+                    provenances.iter().for_each(|it| it.set_peer_hit(matches!(status, CacheStatus::Peer)));
                     Some(body)
-                }))
+                };
+                Some(claim.fill(block, self.name(), priority, followers.share(block, self.name(), priority, source)))
             }
             FillEntry::Theirs(fill) => self.may_join(fill),
             FillEntry::Refused => None,
         }
     }
 
-    /// Has the owner fetch a block that a reader will soon want. False if too many such calls are under way.
-    pub fn prefetch_at_owner(self: &Arc<Self>, route: &Route, info: &Arc<ObjectInfo>, block: Block) -> bool {
-        let Ok(slot) = PREFETCH_CALLS.clone().try_acquire_owned() else { return false };
+    /// Has the owner fetch a block that a reader will soon want, for as long as the call lasts. `None` if too many such
+    /// calls are under way.
+    pub fn prefetch_at_owner(
+        self: &Arc<Self>,
+        route: &Route,
+        info: &Arc<ObjectInfo>,
+        block: Block,
+    ) -> Option<AbortHandle> {
+        let slot = PREFETCH_CALLS.clone().try_acquire_owned().ok()?;
         let (fetcher, route, info) = (self.clone(), route.clone(), info.clone());
-        tokio::spawn(trace::carry(async move {
-            let wanted = fetcher.wanted(&route, &info, block.range(), block.grain()).await?;
-            let answer =
-                route.owner.call::<()>(route::LOAD, &Load { wanted, purpose: Purpose::Prefetch }, TIMEOUT).await;
-            drop(slot);
-            answer.ok()
+        let call = tokio::spawn(trace::carry(async move {
+            let (_held, wanted) = (slot, fetcher.wanted(&route, &info, block.range(), block.grain()).await?);
+            route.owner.call::<()>(route::LOAD, &Load { wanted, purpose: Purpose::Prefetch }, PEER_TIMEOUT).await.ok()
         }));
-        true
+        Some(call.abort_handle())
     }
 }

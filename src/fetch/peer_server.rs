@@ -4,14 +4,24 @@ use std::sync::Arc;
 
 use http::{Response, StatusCode, header};
 
-use crate::cache::{Grain, Hops, ObjectInfo, Priority, Urgency};
+use crate::cache::{Fill, Grain, Hops, ObjectInfo, Priority, Urgency};
 use crate::fetch::download::Download;
+use crate::fetch::extent::Extent;
 use crate::fetch::fetcher::{FetchError, Fetcher};
 use crate::fetch::messages::{BlockRequest, Load, Purpose, Read};
 use crate::fetch::{Sources, load};
 use crate::net::Body;
 use crate::origin::Origins;
 use crate::s3::{HeadersExt, S3Error, headers};
+
+/// For a prefetch whose requester may hang up.
+struct AbandonOnDrop(Fill);
+
+impl Drop for AbandonOnDrop {
+    fn drop(&mut self) {
+        self.0.abandon();
+    }
+}
 
 impl Sources {
     pub async fn read_for_peer(self: &Arc<Self>, origins: &Origins, read: Read) -> Result<Response<Body>, S3Error> {
@@ -24,7 +34,8 @@ impl Sources {
             return Err(S3Error::new(StatusCode::TOO_MANY_REQUESTS, "SlowDown", "Ask your relay for this block."));
         }
         let len = range.end - range.start;
-        let (body, status) = match Download::of_range(fetcher, info, grain, read.may_fill, range).start().await {
+        let extent = if grain == Grain::Block { Extent::Blocks } else { Extent::Stated };
+        let (body, status) = match Download::of_range(fetcher, info, extent, read.may_fill, range).start().await {
             Ok(started) => started,
             Err(FetchError::Refused(reply)) if reply.status() == StatusCode::FORBIDDEN => {
                 return Err(S3Error::forbidden("AccessDenied", "The origin refuses the request that was handed over."));
@@ -45,12 +56,18 @@ impl Sources {
         let (offset, grain) = (wanted.range.start, wanted.grain);
         let (fetcher, info) = self.fetcher_for_peer(origins, wanted, Hops::None)?;
         let [block, whole] = [grain, Grain::Block].map(|grain| fetcher.block_at(&info, grain, offset));
+        if !self.cache.is_scanned() {
+            return Err(S3Error::new(StatusCode::TOO_EARLY, "SlowDown", load::SCANNING));
+        }
         if !matches!(purpose, Purpose::Prefetch) {
             return load::here(&fetcher, &info, whole, &purpose).await.map_err(S3Error::unavailable);
         }
         let cache = &self.cache;
-        if !cache.has_or_awaits(&block, &whole) && block.len() <= cache.prefetch_budget() {
-            fetcher.fill(&info, block, Priority::IfReused, Urgency::Prefetch);
+        if !cache.has_or_awaits(&block, &whole)
+            && block.len() <= cache.prefetch_budget()
+            && let Some(fill) = fetcher.fill(&info, block, Priority::IfReused, Urgency::Prefetch)
+        {
+            AbandonOnDrop(fill).0.ended().await;
         }
         Ok(())
     }

@@ -1,70 +1,90 @@
-//! Starts the fills for blocks that a reader will soon want.
+//! Starts the fills for blocks that a reader will soon want, as far as it has shown that it reads.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::cache::{BLOCK_BYTES, Block, Grain, ObjectId, ObjectInfo, Priority, Urgency};
+use tokio::task::AbortHandle;
+
+use crate::cache::{BLOCK_BYTES, Block, Fill, Grain, ObjectId, ObjectInfo, Priority, Urgency};
 use crate::fetch::Sources;
 use crate::fetch::fetcher::Fetcher;
 
-/// Blocks prefetched, each on its own connection. It starts low, as many readers leave early.
-const FIRST_DEPTH: u64 = 4;
-const MAX_DEPTH: u64 = 32;
+/// Each block comes on a connection of its own.
+const MAX_AHEAD_BYTES: u64 = 32 * BLOCK_BYTES;
+/// What the sockets between a node and a client hold, whether or not the client reads.
+const BUFFERED_BYTES: u64 = 5 << 20;
+/// The bytes that are prefetched for each one that the client has read.
+const GROWTH: u64 = 8;
 /// Prefetch begins once a sequential read is this long, and goes on each time that it passes a multiple.
 const SEQUENTIAL_STRIDE: u64 = 4 << 20;
 
+enum Started {
+    Here(Fill),
+    AtOwner(AbortHandle),
+}
+
+/// Dropping it ends the fills that nobody else waits for.
 pub struct Prefetcher {
-    grain: Grain,
     /// The end of what the reader is expected to want.
     end: u64,
-    /// In blocks of `grain`.
-    depth: u64,
-    last_from: u64,
     /// Everything before this offset has been considered.
     until: u64,
-    /// What it had the origin send. That is no hit, even if it is on disk by the time it is read.
-    started: VecDeque<Range<u64>>,
+    started: VecDeque<(Range<u64>, Started)>,
+}
+
+/// How far to prefetch for a read of `range` that has handed its client all before `position`.
+pub fn horizon(range: &Range<u64>, position: u64) -> u64 {
+    if range.end - range.start <= BLOCK_BYTES {
+        return range.end;
+    }
+    position + MAX_AHEAD_BYTES.min(GROWTH * (position - range.start).saturating_sub(BUFFERED_BYTES))
 }
 
 impl Prefetcher {
-    pub fn new(grain: Grain, end: u64) -> Self {
-        Self { grain, end, depth: FIRST_DEPTH, last_from: 0, until: 0, started: VecDeque::new() }
+    pub fn new(end: u64) -> Self {
+        Self { end, until: 0, started: VecDeque::new() }
     }
 
-    /// Starts the fills for what follows `from`.
-    pub fn advance(&mut self, fetcher: &Arc<Fetcher>, info: &Arc<ObjectInfo>, from: u64) {
-        if from >= self.end || from <= self.last_from {
-            return;
-        }
-        let horizon = self.end.min(from + self.depth * self.grain.bytes());
-        (self.last_from, self.until) = (from, self.until.max(from));
-        self.depth = MAX_DEPTH.min(self.depth * 4);
+    /// Starts the fills for the blocks that begin within `ahead`.
+    pub fn advance(&mut self, fetcher: &Arc<Fetcher>, info: &Arc<ObjectInfo>, ahead: Range<u64>) {
+        self.until = self.until.max(ahead.start.next_multiple_of(BLOCK_BYTES));
         let mut budget = None;
-        while self.until < horizon {
-            let [block, whole] = [self.grain, Grain::Block].map(|grain| fetcher.block_at(info, grain, self.until));
-            if !fetcher.sources.cache.has_or_awaits(&block, &whole) {
-                if block.range().end - from > *budget.get_or_insert_with(|| fetcher.sources.prefetch_budget()) {
+        while self.until < ahead.end.min(self.end) {
+            let block = fetcher.block_at(info, Grain::Block, self.until);
+            if !fetcher.sources.cache.has_or_awaits(&block, &block) {
+                let distance = block.range().end - ahead.start.next_multiple_of(BLOCK_BYTES);
+                if distance > *budget.get_or_insert_with(|| fetcher.sources.prefetch_budget()) {
                     return;
                 }
-                match fetcher.route(&block.key) {
-                    Some(route) if fetcher.prefetch_at_owner(&route, info, block) => {}
-                    None if fetcher.fill(info, block, Priority::IfReused, Urgency::Prefetch).is_some() => {
-                        self.started.push_back(block.range())
-                    }
-                    _ => return,
-                }
+                let started = match fetcher.route(&block.key) {
+                    Some(route) => fetcher.prefetch_at_owner(&route, info, block).map(Started::AtOwner),
+                    None => fetcher.fill(info, block, Priority::IfReused, Urgency::Prefetch).map(Started::Here),
+                };
+                let Some(started) = started else { return };
+                self.started.push_back((block.range(), started));
             }
             self.until = block.range().end;
         }
     }
 
-    /// Whether the byte at `offset` was fetched for this reader. Offsets must not fall from call to call.
+    /// Whether this node fetched the byte at `offset` for this reader. Offsets must not fall from call to call.
     pub fn has_fetched(&mut self, offset: u64) -> bool {
-        while self.started.front().is_some_and(|range| range.end <= offset) {
+        while self.started.front().is_some_and(|(range, _)| range.end <= offset) {
             self.started.pop_front();
         }
-        self.started.front().is_some_and(|range| range.start <= offset)
+        matches!(self.started.front(), Some((range, Started::Here(_))) if range.start <= offset)
+    }
+}
+
+impl Drop for Prefetcher {
+    fn drop(&mut self) {
+        for (_, started) in &self.started {
+            match started {
+                Started::Here(fill) => fill.abandon(),
+                Started::AtOwner(call) => call.abort(),
+            }
+        }
     }
 }
 
@@ -84,11 +104,13 @@ pub fn follow_sequential_read(
         return;
     }
     let from = range.end.next_multiple_of(BLOCK_BYTES);
-    let end = info.size.min(range.end + (2 * read).min(MAX_DEPTH * BLOCK_BYTES));
+    let end = info.size.min(range.end + (2 * read).min(MAX_AHEAD_BYTES));
     let is_held = |offset| sources.cache.holds(&Block::at(object, info, Grain::Block, offset));
     if !(from..end).step_by(BLOCK_BYTES as usize).all(is_held) {
-        let mut prefetcher = Prefetcher { depth: MAX_DEPTH, until, ..Prefetcher::new(Grain::Block, end) };
-        prefetcher.advance(&fetcher(), info, from);
+        let mut prefetcher = Prefetcher { end, until, started: VecDeque::new() };
+        prefetcher.advance(&fetcher(), info, from..end);
+        // They are for requests that have yet to come.
+        prefetcher.started.clear();
         sources.sequential_reads.note_prefetched(object, range, prefetcher.until);
     }
 }

@@ -8,6 +8,7 @@ use http::{Method, header};
 use tokio::sync::Semaphore;
 
 use crate::auth::S3Request;
+use crate::cache::object::MAX_OBJECT_BYTES;
 use crate::cache::{BLOCK_BYTES, BlockKey, Grain, ObjectInfo, Priority};
 use crate::cluster::peer::TIMEOUT;
 use crate::cluster::view::Route;
@@ -124,7 +125,8 @@ impl Read<'_> {
         let size = self.heard.as_ref().map_or(sample, |heard| heard.size);
         let opens = self.first_needed() == Some(0)
             && size <= BLOCK_BYTES
-            && (self.options.grain() == Grain::Block || Grain::for_range(size) == Grain::Slice)
+            && (size <= Grain::Slice.bytes()
+                || self.options.extent().grain(&self.options.wanted(size), &(0..size)) == Grain::Block)
             && !cache.may_hold(&BlockKey::at(fetcher.key.object, Grain::Block, 0));
         let mut may_list = sweep::may_list(fetcher);
         loop {
@@ -182,9 +184,15 @@ impl Read<'_> {
     /// On a miss, the GET for the first block can be the validation, which saves a round trip.
     async fn with_origin(&self, is_whole: bool) -> Result<Verdict, S3Error> {
         let Self { fetcher, call, options, ref heard } = *self;
-        let (grain, opening) = match (is_whole, options.grain()) {
-            (true, _) => (Grain::Block, Opening::Whole(Priority::IfReused)),
-            (false, grain) => (grain, Opening::Part { grain, wants_checksums: options.wants_checksums }),
+        let wanted = options.wanted(heard.as_ref().map_or(MAX_OBJECT_BYTES, |heard| heard.size));
+        let block = BlockKey::at(fetcher.key.object, Grain::Block, wanted.start).reach();
+        let block = block.start..heard.as_ref().map_or(block.end, |heard| heard.size.clamp(block.start, block.end));
+        let (grain, opening) = match is_whole {
+            true => (Grain::Block, Opening::Whole(Priority::IfReused)),
+            false => {
+                let grain = options.extent().grain(&wanted, &block);
+                (grain, Opening::Part { grain, wants_checksums: options.wants_checksums })
+            }
         };
         // For a further slice of a known object, the download decides whether the whole block is worth having.
         let is_known_enough = |offset| {
@@ -193,10 +201,11 @@ impl Read<'_> {
             })
         };
         let offset = self.first_needed().filter(|offset| !is_known_enough(*offset));
-        let opened = match offset.and_then(|offset| ask_origin::claim(fetcher, grain, offset)) {
-            Some(claim) => by_opening(fetcher, opening, claim).await?,
-            None => None,
-        };
+        let opened =
+            match offset.and_then(|offset| ask_origin::claim(fetcher, grain, offset..wanted.end.min(block.end))) {
+                Some(claim) => by_opening(fetcher, opening, claim).await?,
+                None => None,
+            };
         let mut verdict = match opened {
             Some(verdict) => verdict,
             None => by_head(fetcher, &call.method).await?,
@@ -281,14 +290,14 @@ async fn open_at_home(
     // A read and a prefetch of one object share the first one's request.
     let place = fetcher.sources.flights.answers.join(fetcher.key.object);
     let turn = if need == Need::LoadIntoFreeSpace { Some(place.lead_or_wait().await) } else { None };
-    let Some(claim) = size.and_then(|_| ask_origin::claim(fetcher, Grain::Block, 0)) else {
+    let Some(claim) = size.and_then(|_| ask_origin::claim_first_block(fetcher)) else {
         return turn.and_then(|_| fetcher.sources.metadata.validations.last_heard(fetcher.key.object));
     };
     let Verdict::Allowed(validated) = by_opening(fetcher, Opening::Whole(priority), claim).await.ok()?? else {
         return None;
     };
     drop(turn);
-    if let Some(BlockSource::Filling(_, fill)) = validated.opening.map(|source| *source) {
+    if let Some(BlockSource::Filling(_, mut fill)) = validated.opening.map(|source| *source) {
         fill.ended().await;
     }
     Some(validated.info)

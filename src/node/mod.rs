@@ -50,6 +50,8 @@ use crate::write::Writer;
 const MAX_CONNECTIONS: usize = 32_768;
 const MAX_ADMIN_CONNECTIONS: usize = 256;
 const MAX_OPEN_BLOCK_FILES: usize = 65_536;
+/// Most scans end in this time. During a longer one the node serves, but caches nothing new.
+const SCAN_WAIT: Duration = Duration::from_secs(1);
 const UPKEEP_PERIOD: Duration = Duration::from_secs(60);
 /// The most that a successor's clients wait for this process's last requests.
 const HAND_OVER_GRACE: Duration = Duration::from_secs(30);
@@ -103,6 +105,7 @@ impl Node {
         let (for_blocks, block_files) =
             (config.cache.memory.0 - for_metadata, (max_files / 4).min(MAX_OPEN_BLOCK_FILES));
         let cache = Cache::open(&config.cache, &config.state_dir, &engine, for_blocks, block_files)?;
+        let _ = tokio::time::timeout(SCAN_WAIT, cache.scanned()).await;
         let cluster = Cluster::new(cluster_settings, cache.working_capacity());
         let rules = live(config.rules.clone());
         let listings = Listings::open(&config.state_dir, config.cache.memory.0 / 4, &cache, &cluster, &rules);

@@ -104,7 +104,7 @@ async fn copy_here(
         if fetcher.sources.cache.may_store(info)
             && fetcher.find(info, &block).await.is_none()
             && let Some(route) = fetcher.route(&block.key)
-            && let Some(fill) = fetcher.copy_as(&route, info, block, Priority::Wanted)
+            && let Some(mut fill) = fetcher.copy_as(&route, info, block, Priority::Wanted)
         {
             fill.ended().await;
         }

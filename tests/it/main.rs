@@ -11,6 +11,7 @@ mod cluster_stage;
 mod cluster_trouble;
 mod cluster_warm;
 mod cluster_wire;
+mod cold_bytes;
 mod copies;
 mod datasets;
 mod demo;
