@@ -28,7 +28,7 @@ use crate::fetch::validate::{self, Validated, Verdict};
 use crate::fetch::{Sources, load, prefetch};
 use crate::net::Body;
 use crate::origin::{Origin, S3Client};
-use crate::read::staged::Checked;
+use crate::read::staged::{Checked, Starts};
 use crate::s3::{HeadersExt, Operation, Reply, S3Error, condition, headers, without_query};
 use crate::staging::{IfLost, Staging};
 use crate::telemetry::metrics;
@@ -64,7 +64,9 @@ impl Reader {
                 Box::pin(self.staging.wait_for_move(&caller, &head, IfLost::Fail)).await?;
             }
         }
+        let mut starts = Starts::default();
         for start in 1..=MAX_STARTS {
+            starts.is_last = start == MAX_STARTS;
             let outcome = match &options {
                 Ok(options) => self.through_cache(origin, call, options).await?,
                 Err(reason) => Outcome::Bypass(*reason),
@@ -72,7 +74,7 @@ impl Reader {
             let served = match outcome {
                 Outcome::Served(response, source) => Some(source.mark(response)),
                 Outcome::Changed if start < MAX_STARTS / 2 => None,
-                other => Box::pin(self.beside_cache(origin, call, other, start == MAX_STARTS)).await?,
+                other => Box::pin(self.beside_cache(origin, call, other, &mut starts)).await?,
             };
             if let Some(response) = served {
                 self.sources.access.note(call, response.status()).await?;
@@ -88,11 +90,11 @@ impl Reader {
         origin: &Arc<Origin>,
         call: &S3Request,
         outcome: Outcome,
-        is_last_try: bool,
+        starts: &mut Starts,
     ) -> Result<Option<Response<Body>>, S3Error> {
         let (checked, source) = match outcome {
             Outcome::Pointer(head) => (Checked::Pointer(head), CacheStatus::Staged),
-            Outcome::Relayed(reply) => (staged::check(origin, call, reply, is_last_try).await?, CacheStatus::Miss),
+            Outcome::Relayed(reply) => (staged::check(origin, call, reply, starts).await?, CacheStatus::Miss),
             other => {
                 let reason = if let Outcome::Bypass(reason) = other { reason } else { Bypass::Changing };
                 let reply = bypass(origin, call, reason).await?;
@@ -102,7 +104,7 @@ impl Reader {
                 if reason == Bypass::SseKms && reply.status().is_success() && !headers::uses_kms(reply.headers()) {
                     self.sources.metadata.validations.forget(self.sources.validation_key(origin, call).object);
                 }
-                (staged::check(origin, call, reply, is_last_try).await?, CacheStatus::Bypass)
+                (staged::check(origin, call, reply, starts).await?, CacheStatus::Bypass)
             }
         };
         Ok(match checked {

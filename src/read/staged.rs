@@ -8,7 +8,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{HeaderMap, HeaderName, Method, Response, StatusCode, header};
 
 use crate::auth::S3Request;
-use crate::cache::ObjectInfo;
+use crate::cache::{ObjectInfo, Version};
 use crate::fetch::fetcher::Fetcher;
 use crate::fetch::source::CacheStatus;
 use crate::fetch::{Sources, options};
@@ -35,12 +35,20 @@ pub enum Checked {
     Outdated,
 }
 
+/// What one read has met in its earlier starts.
+#[derive(Default)]
+pub struct Starts {
+    pub is_last: bool,
+    /// The version that the key held just after the origin had refused the GET.
+    refused: Option<Version>,
+}
+
 /// Finds out whether the origin's reply to the client's own request is about a pointer.
 pub async fn check(
     origin: &Arc<Origin>,
     call: &S3Request,
     reply: Reply,
-    is_last_try: bool,
+    starts: &mut Starts,
 ) -> Result<Checked, S3Error> {
     let (status, headers) = (reply.status().as_u16(), reply.headers());
     let size = headers
@@ -64,13 +72,17 @@ pub async fn check(
     let object = match KeyState::of(&S3Client::new(origin, call.signer()), &call.head_of(&call.target)).await? {
         KeyState::Pointer(_, head) => return Ok(Checked::Pointer(head)),
         _ if is_pointer && status < 400 => return Ok(Checked::Outdated),
-        KeyState::Missing if !is_last_try => return Ok(Checked::Outdated),
-        KeyState::Object(head) if !is_last_try => ObjectInfo::from_reply(StatusCode::OK, &head),
+        KeyState::Missing if !starts.is_last => return Ok(Checked::Outdated),
+        KeyState::Object(head) if !starts.is_last => ObjectInfo::from_reply(StatusCode::OK, &head),
         _ => None,
     };
     let is_outdated = object.is_some_and(|object| match status {
+        // If the object was there before the GET too, no pointer caused the refusal.
         403 => {
-            !object.is_archived() && !object.uses_kms() && call.target.query.iter().all(|(name, _)| name != "versionId")
+            starts.refused.replace(object.version) != Some(object.version)
+                && !object.is_archived()
+                && !object.uses_kms()
+                && call.target.query.iter().all(|(name, _)| name != "versionId")
         }
         412 => condition::evaluate(&call.headers, &object.etag, object.headers().text(header::LAST_MODIFIED)).is_none(),
         416 => call

@@ -65,7 +65,8 @@ async fn a_long_cold_read_has_the_owners_fetch_ahead() -> Result<()> {
     let pool = Pool::set_up(2, |index, setup| setup.cache_dirs.truncate(index)).await?;
     let objects = pool.put_many("data/k", 1, 3 * BLOCK);
     let gate = Gate::default();
-    pool.store.fail_always(Fault::HoldBody(MIB, gate.clone()), on("GET", "data/k0"));
+    // By then the client has shown that it reads.
+    pool.store.fail_always(Fault::HoldBody(7 * MIB, gate.clone()), on("GET", "data/k0"));
     let reader = begin(pool.via(0).get("data/k0"));
     until("all blocks are under way at once", async || Ok(gate.arrivals() == 3)).await?;
     gate.open();

@@ -102,13 +102,15 @@ async fn prefetch_ends_when_its_client_hangs_up_on_any_node() -> Result<()> {
 
 #[tokio::test]
 async fn a_refused_fill_is_not_tried_again() -> Result<()> {
-    let rig = Rig::start().await?;
-    rig.put("data/k", 3 * BLOCK);
-    let is_get = on("GET", "data/k");
-    rig.store.fail_always(Fault::Error(403, "AccessDenied"), is_get);
-    // A range from the end is validated by a HEAD, so the first GET is the fill's. The second is the client's own.
-    rig.via.get("data/k").range(format!("-{BLOCK}")).await?.is_error(403, "AccessDenied");
-    assert_eq!(rig.count(is_get), 2);
+    // A range from the end is validated by a HEAD, so the first GET is the fill's and the second the client's own. A 403
+    // may have been for a pointer that has just moved, so the read starts once more.
+    for (status, code, gets) in [(400, "InvalidRequest", 2), (403, "AccessDenied", 4)] {
+        let (rig, is_get) = (Rig::start().await?, on("GET", "data/k"));
+        rig.put("data/k", 3 * BLOCK);
+        rig.store.fail_always(Fault::Error(status, code), is_get);
+        rig.via.get("data/k").range(format!("-{BLOCK}")).await?.is_error(status, code);
+        assert_eq!(rig.count(is_get), gets);
+    }
     Ok(())
 }
 
