@@ -5,6 +5,11 @@
 use http::request::Parts;
 use http::{HeaderName, header};
 use nearside::internals::auth::request::S3Request;
+use nearside::internals::auth::v4;
+use nearside::internals::fetch::options::{CacheMode, ReadOptions};
+use nearside::internals::net::shortcut::write_header;
+use nearside::internals::s3::Operation;
+use nearside::internals::s3::plain_read::PlainRead;
 use nearside::internals::s3::target::{Target, encode_path};
 use nearside_fuzz::input;
 use nearside_fuzz::rig::RIG;
@@ -14,6 +19,7 @@ nearside_fuzz::target!(check);
 
 fn check(input: &[u8]) {
     let (first, second) = input::split(input, "\n\n");
+    shortcut_agrees(input);
     let Some(head) = input::request(first) else { return };
     let Ok(target) = RIG.target(&head) else { return };
     target_is_sent_on_unchanged(&target);
@@ -42,6 +48,8 @@ fn proves_no_identity(head: &Parts, target: Target) {
 fn signature_fits_one_call(head: &Parts, place: Place, forgeries: &[Parts]) {
     let Some(signed) = Signed::of(head, place) else { return };
     let Some(head) = signed.put_on(head) else { return };
+    let forged = forgeries.iter().filter_map(|forgery| signed.put_on(forgery));
+    forged.chain([head.clone()]).for_each(|head| shortcut_agrees(&on_the_wire(&head)));
     let carries_headers = RIG.target(&head).is_ok_and(|target| {
         target
             .query
@@ -62,6 +70,37 @@ fn signature_fits_one_call(head: &Parts, place: Place, forgeries: &[Parts]) {
         for name in sent.headers.keys().chain(forged.headers.keys()) {
             assert_eq!(words(&forged.headers, name), words(&sent.headers, name), "{name}");
         }
+    }
+}
+
+fn on_the_wire(head: &Parts) -> Vec<u8> {
+    let mut bytes = format!("{} {} HTTP/1.1\r\n", head.method, head.uri).into_bytes();
+    head.headers.iter().for_each(|(name, value)| write_header(&mut bytes, name.as_ref(), value.as_bytes()));
+    [bytes, b"\r\n".to_vec()].concat()
+}
+
+/// What the shortcut takes for a plain read by some caller, the full route must take for the same.
+fn shortcut_agrees(bytes: &[u8]) {
+    let Some(read) = PlainRead::parse(bytes) else { return };
+    let identity = match read.authorization() {
+        Some(_) => v4::prove_plain(&RIG.keyring, &read),
+        None => Some(0),
+    };
+    let Some(identity) = identity.filter(|_| read.path.starts_with('/') && read.path.len() < 8192) else { return };
+    let mut headers = [httparse::EMPTY_HEADER; 32];
+    let mut request = httparse::Request::new(&mut headers);
+    assert_eq!(request.parse(bytes), Ok(httparse::Status::Complete(read.len)));
+    let start = http::Request::builder().method(read.method()).uri(request.path.unwrap());
+    let built = request.headers.iter().fold(start, |built, it| built.header(it.name, it.value)).body(());
+    let (head, ()) = built.expect("it is valid HTTP").into_parts();
+    let Ok(target) = RIG.target(&head) else { return };
+    assert_eq!(head.uri.path(), read.path);
+    let call = RIG.authenticate(head).expect("the full route accepts it too");
+    assert_eq!((call.permission_id(), call.identity.is_some()), (identity, read.authorization().is_some()));
+    if target.is_plain() {
+        let options = ReadOptions::of(&call).expect("the cache understands it");
+        assert_eq!((options.range, options.wants_checksums), (read.range, read.wants_checksums()));
+        assert!(options.cache_mode == CacheMode::Normal && call.operation == Operation::ReadObject);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Block files and their names, records, the ledger, pins, the journal of a stage, and saved keys. The input is tried as
+//! Block files and their names, segments, records, the ledger, pins, the journal of a stage, and saved keys. The input is tried as
 //! each of them, as it is and with the checksum that it would need.
 
 #![cfg_attr(fuzzing, no_main)]
@@ -7,7 +7,10 @@ use std::fmt::Debug;
 
 use nearside::internals::auth::{document, sessions};
 use nearside::internals::cache::block::Block;
+use nearside::internals::cache::segments::format::{self, Line};
+use nearside::internals::cache::segments::table::Location;
 use nearside::internals::cache::{pins, record};
+use nearside::internals::disk::entry;
 use nearside::internals::disk::trailer::{Trailer, checksum, stored_size};
 use nearside::internals::listing::saved::Saved;
 use nearside::internals::metadata::ledger;
@@ -35,6 +38,9 @@ fn check(input: &[u8]) {
     for bytes in [input, &[line, seal.as_bytes()].concat()] {
         journal(bytes);
     }
+    let line = [&sum.to_be_bytes()[..], input].concat();
+    [input, &[format::HEAD, &line, &line].concat()].into_iter().for_each(segment_index);
+    segment_entry(input);
     input::lines(input).for_each(block_name);
     keys(input);
     [input, &[&RECORD_HEAD[..], input].concat()].into_iter().for_each(stored_answer);
@@ -73,6 +79,29 @@ fn trailer(bytes: &[u8]) {
     assert_eq!(trailer.sums.len() as u64, trailer.data_len.div_ceil(64 << 10));
     assert_eq!(trailer.encode(), bytes);
     assert!(Trailer::decode(&damaged(bytes), file_len).is_err());
+}
+
+fn segment_index(file: &[u8]) {
+    for (at, line) in format::lines(file).flatten() {
+        let (stored, dead) = (line.encode(), Line { block: None, ..line }.encode());
+        // A dead line overwrites the live one in place.
+        assert!(dead.len() == stored.len() && (line.block.is_none() || file[at..].starts_with(&stored)));
+        assert!(line.block.is_none_or(|block| block.is_packed() && block.len() == u64::from(line.len)));
+        let location = Location::new(0, line.offset, line.len);
+        assert_eq!((location.segment(), location.offset(), location.len()), (0, line.offset.into(), line.len.into()));
+        assert!(format::lines(&[format::HEAD, &damaged(&stored)].concat()).all(|line| line.is_none()));
+    }
+}
+
+fn segment_entry(bytes: &[u8]) {
+    let (data, label) = input::split(bytes, "\n");
+    if let Ok((found, label)) = entry::decode(bytes.to_vec(), data.len() as u64) {
+        assert_eq!(entry::encode(&[found], &label), bytes);
+    }
+    let label = &label[..label.len().min(36)];
+    let stored = entry::encode(&[data], label);
+    assert_eq!(entry::decode(stored.clone(), data.len() as u64).ok(), Some((data.to_vec(), label.to_vec())));
+    assert!(entry::decode(damaged(&stored), data.len() as u64).is_err());
 }
 
 /// The index deletes a file by the name that its block gives, so a block must come from no other name.

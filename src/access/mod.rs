@@ -103,6 +103,11 @@ impl Access {
         if call.target.is_plain() { Ok(()) } else { self.note_object(&call.target.resolved()).await }
     }
 
+    /// Notes a read of a plain key. False if it must go through `note`.
+    pub fn try_note(&self, Target { bucket, key, .. }: &Target) -> bool {
+        self.recorders.iter().filter(|it| it.prefix.covers(bucket, key)).all(|recorder| recorder.try_note(key))
+    }
+
     /// For every rule that covers the object, not just the longest, as that one may be taken out of the file.
     pub async fn note_object(&self, target: &Target) -> Result<(), S3Error> {
         for recorder in self.recorders.iter().filter(|recorder| recorder.prefix.covers(&target.bucket, &target.key)) {

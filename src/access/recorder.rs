@@ -95,7 +95,7 @@ impl Recorder {
 
     /// Fails only after `stop`, when the node is cutting off its last requests.
     pub async fn note(&self, key: &str) -> Result<(), S3Error> {
-        if self.reads.note(key, clock::unix_seconds()) {
+        if self.try_note(key) {
             return Ok(());
         }
         if self.is_stopped.load(SeqCst) {
@@ -105,6 +105,11 @@ impl Recorder {
             Box::pin(self.await_registration()).await;
         }
         Ok(())
+    }
+
+    /// Says whether a registration covers the read.
+    pub fn try_note(&self, key: &str) -> bool {
+        self.reads.note(key, clock::unix_seconds())
     }
 
     fn has_unnoted_reads(&self) -> bool {

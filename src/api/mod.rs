@@ -5,6 +5,7 @@ pub mod admin_port;
 pub mod authority;
 pub mod control;
 pub mod hand_in;
+pub mod hit;
 pub mod observe;
 pub mod peer_port;
 pub mod prefix;

@@ -1,9 +1,9 @@
 //! What is done for every request on the S3 port: its id, its metrics and its line in the access log.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use http::{HeaderValue, Request, Response, header};
+use http::{HeaderValue, Request, Response, StatusCode, header};
 
 use crate::api::access_log::{self, Entry};
 use crate::api::status::folders::{MISSES, WAITING_HITS};
@@ -45,6 +45,17 @@ pub fn note_wait(object: &Target, rules: &Live<Rules>, response: &Response<Body>
     folders.count(&rules.load().for_object(&object.bucket, &object.key).prefix, object);
 }
 
+/// `method` and `source` are places in `METHODS` and `SOURCES`.
+pub fn count_reply(method: usize, status: StatusCode, source: Option<usize>, waited: Duration) {
+    ANSWERED[method][usize::from(status.as_u16())]
+        .get_or_init(|| metrics::REQUESTS.with_label_values(&[METHODS[method], status.as_str()]))
+        .inc();
+    let labels = || [METHODS[method], source.map_or("none", |source| SOURCES[source])];
+    WAITS[method][source.unwrap_or(SOURCES.len())]
+        .get_or_init(|| metrics::REQUEST_SECONDS.with_label_values(&labels()))
+        .observe(waited);
+}
+
 impl RequestObserver {
     pub fn begin<B>(request: &Request<B>, connection: &Connection) -> Self {
         let (id, began) = (trace::begin(request.headers()), Instant::now());
@@ -79,16 +90,11 @@ impl RequestObserver {
 
     /// To be called when the reply's head and first bytes are ready.
     pub fn end(self, mut response: Response<Body>) -> Response<Body> {
-        let (method, status, waited) = (METHODS[self.method], response.status(), self.began.elapsed());
+        let (status, waited) = (response.status(), self.began.elapsed());
         let marked = response.headers().get(headers::CACHE_SOURCE);
         let index = marked.and_then(|marked| SOURCES.iter().position(|source| marked == source));
         let source = index.map(|index| SOURCES[index]);
-        ANSWERED[self.method][usize::from(status.as_u16())]
-            .get_or_init(|| metrics::REQUESTS.with_label_values(&[method, status.as_str()]))
-            .inc();
-        WAITS[self.method][index.unwrap_or(SOURCES.len())]
-            .get_or_init(|| metrics::REQUEST_SECONDS.with_label_values(&[method, source.unwrap_or("none")]))
-            .observe(waited);
+        count_reply(self.method, status, index, waited);
         if matches!(source, Some("hit" | "peer")) && !trace::has_asked_origin() {
             metrics::ORIGIN_REQUESTS_SAVED.inc();
         }

@@ -8,16 +8,22 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
 
 use crate::api::observe::{RequestObserver, note_wait};
-use crate::api::{Proxy, control, hand_in, sts};
+use crate::api::{Proxy, access_log, control, hand_in, hit, sts};
 use crate::auth::S3Request;
+use crate::net::shortcut::Shortcut;
 use crate::net::{Body, Connection, Handler, error_response, receive};
 use crate::origin::is_own_via;
 use crate::s3::{HeadersExt, Operation, S3Error, Target, bucket_in_host, headers, xml};
 use crate::staging::multipart::list_uploads;
 use crate::staging::route::is_about_staged_upload;
+use crate::telemetry::trace;
 
 impl Handler for Proxy {
     const IS_COUNTED: bool = true;
+
+    fn shortcut(&self, input: &[u8], connection: &Connection) -> Option<Shortcut> {
+        hit::answer(self, input, connection)
+    }
 
     async fn handle(&self, request: Request<Incoming>, connection: &Arc<Connection>) -> Response<Body> {
         let mut observer = RequestObserver::begin(&request, connection);
@@ -86,6 +92,8 @@ impl Proxy {
             Method::GET | Method::HEAD => {
                 let response = self.prefetcher.follow(origin, &call, pin!(self.reader.serve(origin, &call))).await?;
                 note_wait(&call.target, &self.sources.rules, &response);
+                let is_hit = response.headers().get(headers::CACHE_SOURCE).is_some_and(|source| source == "hit");
+                connection.expects_hits.store(is_hit && !trace::has_asked_origin() && !access_log::is_on(), Relaxed);
                 if call.method == Method::GET { connection.admit(response) } else { Ok(response) }
             }
             Method::PUT | Method::POST | Method::DELETE | Method::OPTIONS | Method::PATCH => {

@@ -1,7 +1,10 @@
 //! The credentials that callers may sign with, and whom each stands for at the origin.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::RwLock;
 
@@ -14,6 +17,7 @@ use crate::s3::{Credentials, S3Error};
 
 /// A job may go on using keys that the node has since renewed.
 const NODE_KEYS_KEPT: usize = 16;
+const IDENTITIES_KEPT_PER_THREAD: usize = 32;
 
 pub struct Keyring {
     listed: Live<HashMap<String, Arc<Identity>>>,
@@ -21,6 +25,8 @@ pub struct Keyring {
     /// Their keys count only while no identity is listed.
     node_providers: Vec<Arc<Provider>>,
     node_keys: RwLock<VecDeque<Arc<Identity>>>,
+    /// Names this keyring as it is now. Sessions end only by expiry.
+    edition: AtomicU64,
 }
 
 impl Keyring {
@@ -29,6 +35,7 @@ impl Keyring {
             listed: Live::default(),
             node_providers: origins.iter().map(|origin| origin.node.clone()).collect(),
             node_keys: RwLock::default(),
+            edition: 0.into(),
             sessions: Sessions::open(&config.state_dir)?,
         };
         keyring.list(config, origins);
@@ -40,6 +47,7 @@ impl Keyring {
         let identities = config.identities.iter().map(|identity| Identity::listed(identity.get_ref(), origins));
         let by_key = identities.map(|identity| (identity.credentials.access_key.clone(), Arc::new(identity)));
         self.listed.store(Arc::new(by_key.collect()));
+        self.note_change();
     }
 
     /// Finds the identity with this key and token whose secret makes `check` succeed.
@@ -90,6 +98,38 @@ impl Keyring {
         }))
     }
 
+    /// The id that `prove` would give at once. It takes no lock and counts no reference.
+    pub(super) fn recognize(
+        &self,
+        access_key: &str,
+        token: Option<&str>,
+        check: impl Fn(&Credentials) -> bool,
+    ) -> Option<u128> {
+        thread_local!(static RECENT: RefCell<Vec<(u64, Arc<Identity>)>> = const { RefCell::new(Vec::new()) });
+        let (edition, token) = (self.edition.load(SeqCst), token.filter(|token| !token.is_empty()));
+        RECENT.with_borrow_mut(|recent| {
+            // As in `prove`, the token is compared only for a caller who has shown the secret.
+            let fits = |keys: &Credentials| {
+                keys.access_key == access_key && check(keys) && keys.token.as_deref() == token && !keys.has_expired()
+            };
+            if let Some((_, identity)) =
+                recent.iter().find(|(found_in, it)| *found_in == edition && fits(&it.credentials))
+            {
+                return Some(identity.id);
+            }
+            let (identity, ()) = self.prove_among_known(access_key, token, &|keys| check(keys).then_some(())).ok()?;
+            recent.retain(|(found_in, other)| *found_in == edition && other.id != identity.id);
+            recent.truncate(IDENTITIES_KEPT_PER_THREAD - 1);
+            recent.insert(0, (edition, identity.clone()));
+            Some(identity.id)
+        })
+    }
+
+    /// To be called after a change that may end an identity.
+    fn note_change(&self) {
+        self.edition.store(fastrand::u64(..), SeqCst);
+    }
+
     async fn reload_node_keys(&self) {
         if !self.listed.load().is_empty() {
             return;
@@ -100,6 +140,7 @@ impl Keyring {
             known.retain(|identity| identity.credentials.id() != credentials.id());
             known.push_front(Identity::as_itself(credentials));
             known.truncate(NODE_KEYS_KEPT * self.node_providers.len());
+            self.note_change();
         }
     }
 

@@ -10,6 +10,7 @@ use crate::auth::keyring::Keyring;
 use crate::auth::proof::{Chain, Proof, Proved};
 use crate::auth::request::S3Request;
 use crate::auth::time::{MAX_SKEW, check_expiry, check_skew, missing_date};
+use crate::s3::plain_read::PlainRead;
 use crate::s3::{Canonical, HeadersExt, S3Error, date, headers, number, sigv4, target};
 
 const MAX_EXPIRES_S: u64 = 7 * 86_400;
@@ -43,8 +44,24 @@ pub fn split_credential(credential: &str) -> Option<(&str, &str)> {
 
 impl<'a> Claim<'a> {
     fn in_header(call: &'a S3Request) -> Result<Self, S3Error> {
-        let fields = call.headers.text(header::AUTHORIZATION).and_then(|text| text.strip_prefix(sigv4::ALGORITHM));
-        let fields = fields
+        let text = |name| call.headers.text(name);
+        let date = text(headers::DATE).or_else(|| text(header::DATE));
+        Self::of_headers(
+            text(header::AUTHORIZATION),
+            date,
+            text(headers::SECURITY_TOKEN),
+            text(headers::CONTENT_SHA256),
+        )
+    }
+
+    fn of_headers(
+        authorization: Option<&'a str>,
+        date: Option<&'a str>,
+        token: Option<&'a str>,
+        payload_hash: Option<&'a str>,
+    ) -> Result<Self, S3Error> {
+        let fields = authorization
+            .and_then(|text| text.strip_prefix(sigv4::ALGORITHM))
             .ok_or_else(|| S3Error::bad_request("InvalidArgument", "The Authorization type is not supported."))?;
         let mut found = [("Credential", None), ("SignedHeaders", None), ("Signature", None)];
         for field in fields.split(',').map(str::trim_ascii) {
@@ -55,18 +72,17 @@ impl<'a> Claim<'a> {
         let [credential, signed_headers, signature] =
             found.map(|(name, value)| move || value.ok_or_else(|| malformed(false, &format!("{name} is missing"))));
         let (access_key, scope) = split_credential(credential()?).ok_or_else(|| malformed(false, "bad Credential"))?;
-        let given =
-            call.headers.text(headers::DATE).or_else(|| call.headers.text(header::DATE)).ok_or_else(missing_date)?;
+        let given = date.ok_or_else(missing_date)?;
         let signed_at = date::parse_any(given).ok_or_else(missing_date)?;
         check_skew(signed_at)?;
         Ok(Self {
             access_key,
             scope,
             stamp: if given.ends_with('Z') { given.into() } else { date::stamp(signed_at).into() },
-            token: call.headers.text(headers::SECURITY_TOKEN),
+            token,
             signed_headers: signed_headers()?,
             signature: signature()?,
-            payload_hash: call.headers.text(headers::CONTENT_SHA256).unwrap_or(sigv4::EMPTY_SHA256),
+            payload_hash: payload_hash.unwrap_or(sigv4::EMPTY_SHA256),
             is_presigned: false,
         })
     }
@@ -137,6 +153,26 @@ fn names_each_header_once(signed_headers: &str) -> bool {
 fn malformed(is_presigned: bool, what: &str) -> S3Error {
     let code = if is_presigned { "AuthorizationQueryParametersError" } else { "AuthorizationHeaderMalformed" };
     S3Error::bad_request(code, format!("The signature is malformed: {what}."))
+}
+
+/// The identity whose signature the request bears. `None` leaves the verdict, and its wording, to `prove`.
+pub fn prove_plain(keyring: &Keyring, read: &PlainRead<'_>) -> Option<u128> {
+    let claim = Claim::of_headers(read.authorization(), read.date(), read.token(), read.payload_hash()).ok()?;
+    claim.check_scope("s3").ok()?;
+    let sent = Canonical {
+        method: read.method(),
+        path: read.path,
+        query: read.query,
+        host: read.host()?,
+        headers: read,
+        signed_headers: claim.signed_headers,
+        payload_hash: claim.payload_hash,
+    };
+    keyring.recognize(claim.access_key, claim.token, |credentials| {
+        let key = credentials.signing_key(claim.scope);
+        let fits = |request| key.sign_request(&claim.stamp, claim.scope, &request).is(claim.signature);
+        fits(sent) || without_port(sent.host).is_some_and(|host| fits(Canonical { host, ..sent }))
+    })
 }
 
 pub async fn prove(

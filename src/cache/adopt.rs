@@ -34,9 +34,21 @@ enum Adoption {
 
 impl Cache {
     /// A version that is held of the block's place and has the same ETag, but another date or version id.
-    pub fn predecessor(&self, block: &Block) -> Option<Version> {
-        let held = self.healthy_volumes().filter_map(|volume| volume.index.held(&block.key));
-        held.map(|held| held.version).find(|held| *held != block.version && held.has_etag_of(&block.version))
+    pub async fn predecessor(&self, block: &Block) -> Option<Version> {
+        for volume in self.volumes.iter().filter(|volume| volume.disk.is_healthy()) {
+            let held = match volume.index.locate(block.key.object, |entry| entry.location_of_predecessor(block)) {
+                Some(packed) => {
+                    let segments = volume.segments.clone();
+                    volume.disk.run(move || Ok(segments.read_blocking(&packed).ok())).await.ok()?.map(|(held, _)| held)
+                }
+                None => volume.index.file_at(&block.key),
+            };
+            let held = held.filter(|held| held.key == block.key).map(|held| held.version);
+            if held.is_some_and(|held| held != block.version && held.has_etag_of(&block.version)) {
+                return held;
+            }
+        }
+        None
     }
 
     /// The caller knows that `earlier` has the same bytes as the block's version.
@@ -53,17 +65,15 @@ impl Cache {
     pub async fn adopt_undated(&self, block: &Block, name: &LabelName, info: &ObjectInfo) {
         let evidence = || Evidence::FetchedSince(info.last_modified().unwrap_or(u64::MAX));
         if let Adoption::Staged = self.rename(block, name, info.undated_version(), evidence).await {
+            let staged = Block { version: info.undated_version(), ..*block };
             let moved = async {
-                while self.predecessor(block).is_some() {
+                while self.is_on_disk(&staged) {
                     tokio::time::sleep(POLL_PERIOD).await;
                 }
             };
             if tokio::time::timeout(MOVER_TIMEOUT, moved).await.is_err() {
                 // Its mover may be gone, and no later read should wait for it again.
-                let staged = Block { version: info.undated_version(), ..*block };
-                for volume in self.volumes.iter().filter(|volume| volume.index.remove(&staged)) {
-                    volume.unlink(vec![staged]).await;
-                }
+                self.volumes.iter().for_each(|volume| volume.drop_block(staged));
             }
         }
     }
@@ -77,7 +87,7 @@ impl Cache {
     ) -> Adoption {
         let old = Block { version: earlier, ..*block };
         for volume in self.volumes.iter().filter(|volume| old != *block && volume.disk.is_healthy()) {
-            if volume.index.held(&old.key) == Some(old) || volume.may_be_unlisted(&old) {
+            if volume.index.holds(&old) || volume.may_be_unlisted(&old) {
                 let (renaming, block, name, evidence) = (volume.clone(), *block, name.clone(), evidence());
                 let renamed = volume.disk.run(move || Ok(renaming.rename(&old, &block, &name, evidence))).await;
                 if let Ok(Ok(adoption)) = renamed {
@@ -98,6 +108,14 @@ impl Volume {
         name: &LabelName,
         evidence: Evidence,
     ) -> Result<Adoption, FileError> {
+        if self.index.holds_packed(old) {
+            // Only a staged write is packed without a date. Its entry may be moved while it is copied.
+            return Ok(match evidence {
+                Evidence::FetchedSince(_) => Adoption::Staged,
+                Evidence::OwnWrite if (0..2).any(|_| self.repack_as(old, new, name).is_some()) => Adoption::Done,
+                Evidence::OwnWrite => Adoption::Refused,
+            });
+        }
         let (from, to) = (self.path_of(old), self.path_of(new));
         let _alone = self.renaming.lock();
         let file = Labelled::read(&from, old.len())?;
@@ -110,7 +128,7 @@ impl Volume {
         }
         file.replace(&from, name.label(new))?;
         std::fs::rename(&from, &to)?;
-        if self.index.rename(old, new.version) || self.index.held(&new.key) == Some(*new) {
+        if self.index.rename(old, new.version) || self.index.file_at(&new.key) == Some(*new) {
             return Ok(Adoption::Done);
         }
         // Unless the scan has yet to list it, the block was dropped or displaced meanwhile.

@@ -7,6 +7,10 @@ use crate::disk::stored_size;
 
 pub const BLOCK_BYTES: u64 = 8 << 20;
 const SLICE_BYTES: u64 = 256 << 10;
+/// Whole objects up to this size lie in segments, as do records.
+pub const MAX_PACKED_BYTES: u64 = 1 << 20;
+/// Up to this size, one write from memory is cheaper than `sendfile` and its checks.
+pub(super) const SMALL_BYTES: u64 = 32 << 10;
 const SLICE_FLAG: u32 = 1 << 31;
 /// The place of an object's record, which is far beyond its last block.
 const RECORD_SLOT: u32 = SLICE_FLAG - 1;
@@ -15,6 +19,8 @@ const _: () = assert!(MAX_OBJECT_BYTES / SLICE_BYTES < SLICE_FLAG as u64, "a sli
 pub(super) const ID_BYTES: usize = 36;
 /// See `label.rs`.
 pub(super) const MAX_LABEL_BYTES: usize = 292;
+/// The longest line of a segment's index.
+const MAX_LINE_BYTES: u64 = 304;
 
 /// Slices exist so that a small cold range fetches little more than itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -110,13 +116,22 @@ impl Block {
         start..start + self.len()
     }
 
-    /// The space that its file takes: whole pages, and a directory entry.
-    pub fn cost(&self) -> u64 {
-        Self::cost_of(self.len())
+    pub fn is_packed(&self) -> bool {
+        self.len() <= MAX_PACKED_BYTES && self.key.anchor().is_first()
     }
 
-    pub fn cost_of(len: u64) -> u64 {
+    /// The most space that it takes when it comes in.
+    pub fn cost(&self) -> u64 {
+        if self.is_packed() { Self::packed_cost(self.len()) } else { Self::file_cost(self.len()) }
+    }
+
+    /// Whole pages, and a directory entry.
+    pub fn file_cost(len: u64) -> u64 {
         stored_size(len, MAX_LABEL_BYTES).next_multiple_of(4096) + 256
+    }
+
+    pub fn packed_cost(len: u64) -> u64 {
+        stored_size(len, ID_BYTES).next_multiple_of(if len <= SMALL_BYTES { 8 } else { 4096 }) + MAX_LINE_BYTES
     }
 
     pub fn grain(&self) -> Grain {
@@ -124,28 +139,32 @@ impl Block {
     }
 
     /// Also stored inside the file, so that a file under the wrong name is found out.
-    pub(super) fn id(&self) -> Vec<u8> {
-        [&self.key.object.0[..], &self.key.slot.to_be_bytes(), &self.version.0].concat()
+    pub(super) fn id(&self) -> [u8; ID_BYTES] {
+        let mut id = [0; ID_BYTES];
+        id[..16].copy_from_slice(&self.key.object.0);
+        id[16..20].copy_from_slice(&self.key.slot.to_be_bytes());
+        id[20..].copy_from_slice(&self.version.0);
+        id
+    }
+
+    pub(super) fn from_id(id: &[u8], len: u32) -> Option<Self> {
+        let (object, rest) = id.split_first_chunk()?;
+        let (slot, version) = rest.split_first_chunk()?;
+        let key = BlockKey { object: ObjectId(*object), slot: u32::from_be_bytes(*slot) };
+        Some(Self { key, version: Version(version.try_into().ok()?), len })
     }
 
     /// Says all that the index needs, so that a scan opens no file.
     pub fn file_name(&self) -> String {
-        // `hex::encode` goes character by character, and each read of a small file needs its name.
-        let mut digits = [0; 2 * ID_BYTES];
-        let _ = hex::encode_to_slice(self.id(), &mut digits);
-        [str::from_utf8(&digits).unwrap_or_default(), "-", &self.len.to_string()].concat()
+        format!("{}-{}", hex::encode(self.id()), self.len)
     }
 
     pub fn from_file_name(name: &str) -> Option<Self> {
         let (digits, len) = name.split_once('-')?;
-        let mut id = [0; ID_BYTES];
-        hex::decode_to_slice(digits, &mut id).ok()?;
-        let (object, rest) = id.split_first_chunk()?;
-        let (slot, version) = rest.split_first_chunk()?;
-        let key = BlockKey { object: ObjectId(*object), slot: u32::from_be_bytes(*slot) };
-        let block = Self { key, version: Version(version.try_into().ok()?), len: len.parse().ok()? };
+        let block = Self::from_id(&hex::decode(digits).ok()?, len.parse().ok()?)?;
+        let reach = block.key.reach();
         // A file is deleted by the name that its block gives, so another spelling would stay for ever.
-        (block.len() <= key.reach().end - key.reach().start && block.file_name() == name).then_some(block)
+        (block.len() <= reach.end - reach.start && !block.key.is_record() && block.file_name() == name).then_some(block)
     }
 }
 

@@ -4,19 +4,22 @@
 //! each block shortly before its next use. So new blocks only pass through a window, a tenth of the space. One that
 //! leaves the window displaces the main part's oldest block only if it had already been asked for twice since that
 //! block's last use, or if that block has long been idle. Spare copies of peers' blocks go before all others, and
-//! pinned blocks never.
+//! pinned blocks never. A segment full of small objects counts as one block.
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
+use std::collections::BTreeSet;
 
 use crate::cache::block::BlockKey;
+use crate::cache::ghosts::Ghosts;
 
 /// Microseconds since the index was made.
 pub type Tick = u64;
 
 /// Longer than most epochs.
 const LONG_IDLE: Tick = 24 * 3600 * 1_000_000;
-const MIN_GHOSTS: usize = 4096;
+/// How many blocks one search for the oldest looks at, so that the lock on the order is held only briefly.
+const MAX_LOOKS: usize = 32;
+/// About so many of a segment's objects leave a ghost.
+pub const SAMPLES_PER_SEGMENT: u64 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Priority {
@@ -29,68 +32,87 @@ pub enum Priority {
     Pinned,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The later ones stay longer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tier {
     Spare,
+    #[default]
     Window,
     Main,
     Pinned,
 }
 
-/// What the order needs to know of a block.
+/// What is evicted as one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unit {
+    File(BlockKey),
+    Segment(u32),
+}
+
+/// What the order needs to know of a unit.
 #[derive(Clone, Copy)]
 pub struct EntryStats {
     pub cost: u64,
     pub last_use: Tick,
     /// Its last use in each of its two previous stays, the later first.
     pub earlier: [Tick; 2],
-    /// Tells this stay from an earlier one that a queue may still list.
-    pub serial: u32,
+    /// The use by which its queue lists it.
+    pub listed: Tick,
     pub tier: Tier,
 }
 
-/// Hits update the table alone and take no lock on the order, which catches up when it looks at a block.
+/// Hits update the table alone and take no lock on the order, which catches up when it looks at a unit.
 pub trait Table {
-    fn stats(&self, key: &BlockKey) -> Option<EntryStats>;
-    fn leave_window(&self, key: &BlockKey);
+    fn stats(&self, unit: &Unit) -> Option<EntryStats>;
+    fn relist(&self, unit: &Unit, listed: Tick, tier: Tier);
 }
 
 #[derive(Default)]
 struct Queue {
-    heap: BinaryHeap<Reverse<(Tick, BlockKey, u32)>>,
+    units: BTreeSet<(Tick, Unit)>,
     bytes: u64,
-    blocks: usize,
+    segment_bytes: u64,
+    segments: u64,
 }
 
 impl Queue {
-    fn add(&mut self, key: BlockKey, stats: &EntryStats) {
-        self.heap.push(Reverse((stats.last_use, key, stats.serial)));
+    fn add(&mut self, unit: Unit, stats: &EntryStats) {
+        self.units.insert((stats.listed, unit));
         self.bytes += stats.cost;
-        self.blocks += 1;
+        if let Unit::Segment(_) = unit {
+            (self.segment_bytes, self.segments) = (self.segment_bytes + stats.cost, self.segments + 1);
+        }
     }
 
-    fn subtract(&mut self, stats: &EntryStats) {
+    fn remove(&mut self, unit: Unit, stats: &EntryStats) {
+        self.units.remove(&(stats.listed, unit));
         self.bytes -= stats.cost;
-        self.blocks -= 1;
-    }
-
-    /// The least recently used block, which is left on top of the heap.
-    fn oldest(&mut self, table: &impl Table) -> Option<(BlockKey, EntryStats)> {
-        loop {
-            let &Reverse((listed_use, key, serial)) = self.heap.peek()?;
-            let stats = table.stats(&key).filter(|stats| stats.serial == serial);
-            if let Some(stats) = stats.filter(|stats| stats.last_use <= listed_use) {
-                return Some((key, stats));
-            }
-            self.heap.pop();
-            self.heap.extend(stats.map(|stats| Reverse((stats.last_use, key, serial))));
+        if let Unit::Segment(_) = unit {
+            (self.segment_bytes, self.segments) = (self.segment_bytes - stats.cost, self.segments - 1);
         }
     }
 
-    fn drop_stale_items(&mut self, table: &impl Table) {
-        if self.heap.len() > 2 * self.blocks + 1024 {
-            self.heap.retain(|Reverse((_, key, serial))| table.stats(key).is_some_and(|found| found.serial == *serial));
+    /// The least recently used unit. `Err` has the best of those that it has looked at, if there were too many.
+    fn search(&mut self, table: &impl Table) -> Result<Option<Unit>, Option<Unit>> {
+        let mut best = None;
+        for _ in 0..MAX_LOOKS {
+            let Some(&(listed, unit)) = self.units.first() else { return Ok(None) };
+            let Some(stats) = table.stats(&unit).filter(|stats| stats.last_use > listed) else { return Ok(Some(unit)) };
+            self.units.pop_first();
+            self.units.insert((stats.last_use, unit));
+            table.relist(&unit, stats.last_use, stats.tier);
+            best = best.into_iter().chain([(stats.last_use, unit)]).min();
         }
+        Err(best.map(|(_, unit)| unit))
+    }
+
+    fn oldest(&mut self, table: &impl Table) -> Option<(Unit, EntryStats)> {
+        let (Ok(unit) | Err(unit)) = self.search(table);
+        Some((unit?, table.stats(&unit?)?))
+    }
+
+    fn file_bytes(&self) -> u64 {
+        self.bytes - self.segment_bytes
     }
 }
 
@@ -100,40 +122,40 @@ pub struct EvictionOrder {
     pub reserved: u64,
     /// Space that holds the bodies of writes. It can be held for long, so it does not count against the window.
     pub spooled: u64,
-    spare: Queue,
-    window: Queue,
-    main: Queue,
-    pinned: Queue,
-    serial: u32,
-    /// The uses of evicted blocks, in two generations, of which the older is dropped when the newer is full.
-    ghosts: [HashMap<u64, [Tick; 2], foldhash::fast::RandomState>; 2],
+    /// The space of evicted segments whose files are still there. It does not count as used.
+    pub reclaiming: u64,
+    /// What the packed objects of each tier cost. An object's tier may differ from its segment's.
+    pub packed: [u64; 4],
+    /// By tier.
+    queues: [Queue; 4],
+    ghosts: Ghosts,
 }
 
 impl EvictionOrder {
     pub fn new(capacity: u64) -> Self {
-        Self {
-            capacity,
-            reserved: 0,
-            spooled: 0,
-            spare: Queue::default(),
-            window: Queue::default(),
-            main: Queue::default(),
-            pinned: Queue::default(),
-            serial: 0,
-            ghosts: Default::default(),
-        }
+        let (packed, queues, ghosts) = Default::default();
+        Self { capacity, reserved: 0, spooled: 0, reclaiming: 0, packed, queues, ghosts }
+    }
+
+    fn queue(&self, tier: Tier) -> &Queue {
+        &self.queues[tier as usize]
     }
 
     pub fn used(&self) -> u64 {
-        self.spare.bytes + self.window.bytes + self.main.bytes + self.pinned.bytes + self.reserved + self.spooled
+        self.queues.iter().map(|queue| queue.bytes).sum::<u64>() + self.reserved + self.spooled
     }
 
     pub fn spare_bytes(&self) -> u64 {
-        self.spare.bytes
+        self.queue(Tier::Spare).file_bytes() + self.packed[Tier::Spare as usize]
     }
 
     pub fn pinned_bytes(&self) -> u64 {
-        self.pinned.bytes
+        self.queue(Tier::Pinned).file_bytes() + self.packed[Tier::Pinned as usize]
+    }
+
+    /// The space that no eviction frees.
+    pub fn held(&self) -> u64 {
+        self.reserved + self.spooled + self.pinned_bytes().max(self.queue(Tier::Pinned).bytes)
     }
 
     /// For the main part and the pinned blocks together.
@@ -145,89 +167,80 @@ impl EvictionOrder {
         self.capacity / 10
     }
 
-    /// Lists a block. The caller puts the result in the table, and then calls `rebalance`.
-    pub fn admit(&mut self, key: BlockKey, cost: u64, priority: Priority, now: Tick) -> EntryStats {
-        let earlier = self.ghosts.iter_mut().find_map(|ghosts| ghosts.remove(&key.spread())).unwrap_or_default();
-        self.list(key, EntryStats { cost, last_use: now, earlier, serial: 0, tier: Tier::Main }, priority)
-    }
-
-    /// Lists a block anew. The caller puts the result in the table.
-    pub fn transfer(&mut self, key: BlockKey, stats: EntryStats, priority: Priority) -> EntryStats {
-        self.queue_of(&stats).subtract(&stats);
-        self.list(key, stats, priority)
-    }
-
-    fn list(&mut self, key: BlockKey, stats: EntryStats, priority: Priority) -> EntryStats {
-        let tier = match priority {
+    pub fn tier_for(&self, priority: Priority, cost: u64) -> Tier {
+        match priority {
             Priority::Spare => Tier::Spare,
             Priority::IfReused => Tier::Window,
-            Priority::Pinned if self.pinned.bytes + stats.cost <= self.lasting_capacity() => Tier::Pinned,
+            Priority::Pinned if self.pinned_bytes() + cost <= self.lasting_capacity() => Tier::Pinned,
             Priority::Pinned | Priority::Wanted => Tier::Main,
-        };
-        self.serial = self.serial.wrapping_add(1);
-        let stats = EntryStats { serial: self.serial, tier, ..stats };
-        self.queue_of(&stats).add(key, &stats);
-        stats
+        }
+    }
+
+    /// The last uses of the block in its two previous stays, which it forgets.
+    pub fn take_ghost(&mut self, key: &BlockKey) -> [Tick; 2] {
+        self.ghosts.take(key.spread())
+    }
+
+    pub fn leave_ghost(&mut self, key: &BlockKey, uses: [Tick; 2]) {
+        let count = |queue: &Queue| queue.units.len() + (queue.segments * SAMPLES_PER_SEGMENT) as usize;
+        self.ghosts.add(key.spread(), uses, 2 * (count(self.queue(Tier::Window)) + count(self.queue(Tier::Main))));
+    }
+
+    /// The caller puts the unit in the table, and then calls `rebalance`.
+    pub fn add(&mut self, unit: Unit, stats: &EntryStats) {
+        self.queues[stats.tier as usize].add(unit, stats);
+    }
+
+    pub fn remove(&mut self, unit: Unit, stats: &EntryStats) {
+        self.queues[stats.tier as usize].remove(unit, stats);
+    }
+
+    pub fn transfer(&mut self, unit: Unit, stats: &EntryStats, tier: Tier, table: &impl Table) {
+        self.remove(unit, stats);
+        self.add(unit, &EntryStats { tier, listed: stats.last_use, ..*stats });
+        table.relist(&unit, stats.last_use, tier);
     }
 
     /// While the main part has room, the window overflows into it.
     pub fn rebalance(&mut self, table: &impl Table) {
-        while self.window.bytes > self.window_capacity()
-            && let Some((key, stats)) = self.window.oldest(table)
-            && self.main.bytes + self.pinned.bytes + stats.cost <= self.lasting_capacity()
-        {
-            self.promote(key, &stats, table);
-        }
-        for queue in [&mut self.spare, &mut self.window, &mut self.main, &mut self.pinned] {
-            queue.drop_stale_items(table);
+        for _ in 0..MAX_LOOKS {
+            let lasting = self.queue(Tier::Main).bytes + self.queue(Tier::Pinned).bytes;
+            if self.queue(Tier::Window).bytes > self.window_capacity()
+                && let Some((unit, stats)) = self.queues[Tier::Window as usize].oldest(table)
+                && lasting + stats.cost <= self.lasting_capacity()
+            {
+                self.transfer(unit, &stats, Tier::Main, table);
+            } else {
+                return;
+            }
         }
     }
 
-    /// The block has left the table.
-    pub fn note_gone(&mut self, key: &BlockKey, stats: &EntryStats) {
-        self.queue_of(stats).subtract(stats);
-        if self.ghosts[0].len() >= MIN_GHOSTS.max(2 * (self.window.blocks + self.main.blocks)) {
-            self.ghosts = [HashMap::default(), std::mem::take(&mut self.ghosts[0])];
-        }
-        self.ghosts[0].insert(key.spread(), [stats.last_use, stats.earlier[0]]);
+    /// Takes a few hits into account. False once the oldest of each part is known.
+    pub fn catch_up(&mut self, table: &impl Table) -> bool {
+        self.queues[..Tier::Pinned as usize].iter_mut().any(|queue| queue.search(table).is_err())
     }
 
-    /// The block to remove for one of this `priority`, whose space `reserved` already counts.
-    pub fn victim(&mut self, priority: Priority, now: Tick, table: &impl Table) -> Option<BlockKey> {
-        if let Some((key, _)) = self.spare.oldest(table) {
-            return Some(key);
+    /// The unit to remove for a block of this `priority`, whose space `reserved` already counts.
+    pub fn victim(&mut self, priority: Priority, now: Tick, table: &impl Table) -> Option<Unit> {
+        let [spare, window, main, _] = &mut self.queues;
+        if let Some((unit, _)) = spare.oldest(table) {
+            return Some(unit);
         }
-        let (candidate, oldest) = (self.window.oldest(table), self.main.oldest(table));
+        let (candidate, oldest) = (window.oldest(table), main.oldest(table));
         let (Some((candidate, candidate_stats)), Some((oldest, oldest_stats))) = (candidate, oldest) else {
-            return candidate.or(oldest).map(|(key, _)| key);
+            return candidate.or(oldest).map(|(unit, _)| unit);
         };
         if priority == Priority::Wanted {
             return Some(if candidate_stats.last_use < oldest_stats.last_use { candidate } else { oldest });
         }
-        if self.window.bytes + self.reserved <= self.window_capacity() {
+        if self.queue(Tier::Window).bytes + self.reserved <= self.window_capacity() {
             return Some(oldest);
         }
         if candidate_stats.earlier[1] > oldest_stats.last_use || now.saturating_sub(oldest_stats.last_use) > LONG_IDLE {
-            self.promote(candidate, &candidate_stats, table);
+            self.transfer(candidate, &candidate_stats, Tier::Main, table);
             return Some(oldest);
         }
         Some(candidate)
-    }
-
-    /// `key` must be on top of the window's heap.
-    fn promote(&mut self, key: BlockKey, stats: &EntryStats, table: &impl Table) {
-        self.window.heap.pop();
-        self.window.subtract(stats);
-        self.main.add(key, stats);
-        table.leave_window(&key);
-    }
-
-    fn queue_of(&mut self, stats: &EntryStats) -> &mut Queue {
-        match stats.tier {
-            Tier::Spare => &mut self.spare,
-            Tier::Window => &mut self.window,
-            Tier::Main => &mut self.main,
-            Tier::Pinned => &mut self.pinned,
-        }
     }
 }

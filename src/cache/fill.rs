@@ -5,16 +5,18 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::StreamExt;
 use tokio::sync::watch;
 
 use crate::cache::Cache;
-use crate::cache::block::{Block, BlockKey};
-use crate::cache::data::{Data, SMALL_BYTES};
+use crate::cache::block::{Block, BlockKey, SMALL_BYTES};
+use crate::cache::data::Data;
+use crate::cache::draft::Draft;
 use crate::cache::eviction::Priority;
 use crate::cache::label::LabelName;
 use crate::cache::singleflight::{Fill, Fills, Hops, Progress, Provenance};
-use crate::cache::volume::{Draft, Volume};
+use crate::cache::volume::Volume;
 use crate::s3::{ByteStream, stream};
 use crate::telemetry::metrics::{self, Counted};
 use crate::telemetry::trace;
@@ -159,15 +161,17 @@ impl FillGuard {
             announce(data, block.len());
             return Ok(());
         }
-        if block.len() > SMALL_BYTES {
+        if !block.is_packed() {
             return self.write(block, priority, source, announce).await;
+        } else if block.len() > SMALL_BYTES {
+            return self.gather(block, priority, source, announce).await;
         }
         let Some(body) = source.await else { return Ok(()) };
         let Ok(bytes) = stream::collect(body, block.len() as usize).await else { return Ok(()) };
         if bytes.len() as u64 != block.len() {
             return Ok(());
         }
-        let bytes = bytes::Bytes::copy_from_slice(&bytes);
+        let bytes = Bytes::copy_from_slice(&bytes);
         let is_void = &self.provenance.is_void;
         // Under the lock, so that a drop of the object either voids the fill or finds the bytes.
         if let Some(_held) = Some(is_void.lock()).filter(|is_void| !**is_void) {
@@ -175,13 +179,50 @@ impl FillGuard {
         }
         announce(Data::Memory(bytes.clone()), block.len());
         match self.make_room(block, priority).await {
-            Some(draft) if !*is_void.lock() => draft.publish_small(bytes, is_void).await,
+            Some(draft) if !*is_void.lock() => draft.pack([bytes].into(), is_void.clone()).await.map(drop),
             _ => Ok(()),
         }
     }
 
     async fn make_room(&self, block: Block, priority: Priority) -> Option<Draft> {
-        self.volume.begin(block, self.provenance.name.get()?, priority).await
+        Draft::begin(&self.volume, block, self.provenance.name.get()?, priority).await
+    }
+
+    /// False if the object was dropped meanwhile, or another version has taken the place.
+    fn is_wanted(&self, block: &Block) -> bool {
+        let is_overtaken = !self.is_in(&self.cache.fills.lock()) && self.cache.may_hold(&block.key);
+        !is_overtaken && !*self.provenance.is_void.lock()
+    }
+
+    /// Readers follow it in memory until it is in its segment.
+    async fn gather(
+        &self,
+        block: Block,
+        priority: Priority,
+        source: impl Future<Output = Option<ByteStream>>,
+        announce: impl Fn(Data, u64),
+    ) -> std::io::Result<()> {
+        let Some(draft) = self.make_room(block, priority).await else { return Ok(()) };
+        let Some(mut body) = source.await.map(stream::coalesce) else { return Ok(()) };
+        let (mut pieces, mut received, mut announced) = (Vec::new(), 0, 0);
+        while received < block.len() {
+            if received >= announced + MIN_WRITE_BYTES as u64 {
+                announce(Data::Pieces(pieces[..].into()), received);
+                announced = received;
+            }
+            let Some(Ok(piece)) = body.next().await else { return Ok(()) };
+            received += piece.len() as u64;
+            pieces.push(piece);
+        }
+        if received > block.len() {
+            return Ok(());
+        }
+        let (pieces, is_void) = (Arc::<[Bytes]>::from(pieces), self.provenance.is_void.clone());
+        let packed = if self.is_wanted(&block) { draft.pack(pieces.clone(), is_void).await } else { Ok(None) };
+        // So that a slow reader holds no memory.
+        let stored = packed.as_ref().ok().and_then(|it| self.volume.segments.open_resident(&block, (*it)?));
+        announce(stored.map_or(Data::Pieces(pieces), Data::File), block.len());
+        packed.map(drop)
     }
 
     async fn write(
@@ -191,7 +232,7 @@ impl FillGuard {
         source: impl Future<Output = Option<ByteStream>>,
         announce: impl Fn(Data, u64),
     ) -> std::io::Result<()> {
-        let Some(draft) = self.make_room(block, priority).await else { return Ok(()) };
+        let Some(mut draft) = self.make_room(block, priority).await else { return Ok(()) };
         let mut writer = draft.create().await?;
         let Some(mut body) = source.await else { return Ok(()) };
         let data = Data::File(writer.file().clone());
@@ -210,10 +251,8 @@ impl FillGuard {
             }
         }
         // The last bytes wait for the file to be in place, so that a read that follows at once is a hit.
-        let is_overtaken = !self.is_in(&self.cache.fills.lock()) && self.cache.may_hold(&block.key);
         let is_void = &self.provenance.is_void;
-        let is_wanted = !is_overtaken && !*is_void.lock();
-        let published = if is_wanted { draft.publish(writer, is_void).await } else { Ok(()) };
+        let published = if self.is_wanted(&block) { draft.publish(writer, is_void).await } else { Ok(()) };
         announce(data, block.len());
         published
     }

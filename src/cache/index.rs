@@ -1,101 +1,80 @@
-//! Which blocks one folder holds, how much space they take, and which of their files are open.
+//! What one folder holds, how much space that takes, and which of its files are open.
+//!
+//! This file has the space and the blocks with files of their own. `segments/index.rs` has the packed ones.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use indexmap::IndexMap;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 
 use crate::cache::block::{Block, BlockKey};
-use crate::cache::eviction::{EntryStats, EvictionOrder, Priority, Table, Tick, Tier};
+use crate::cache::eviction::{EntryStats, EvictionOrder, Priority, Table, Tick, Tier, Unit};
+use crate::cache::file_table::{FileEntry, FileTable};
 use crate::cache::object::{ObjectId, Version};
+use crate::cache::segments::backlog::Backlog;
+use crate::cache::segments::file::SegmentFiles;
+use crate::cache::segments::format::MAX_SEGMENT_BYTES;
+use crate::cache::segments::table::ObjectTable;
 use crate::clock;
 use crate::disk::CheckedFile;
 use crate::telemetry::metrics;
 
-const SHARDS: u64 = 256;
+/// Evicted while the lock is held once.
+const VICTIMS_AT_ONCE: usize = 64;
+/// A small cache has smaller segments, so that one is never much of it.
+const MIN_SEGMENTS: u64 = 128;
+const MIN_SEGMENT_BYTES: u64 = 256 << 10;
 
-struct Entry {
-    version: Version,
-    len: u32,
-    serial: u32,
-    last_use: AtomicU64,
-    earlier: [Tick; 2],
-    tier: Tier,
-    /// For a record, the tick at which the origin confirmed it, or 0. It takes bytes that would be padding.
-    confirmed: [u8; 7],
-    file: Option<Arc<CheckedFile>>,
-}
-
-impl Entry {
-    fn confirmed(&self) -> Tick {
-        self.confirmed.iter().fold(0, |tick, byte| tick << 8 | Tick::from(*byte))
-    }
-
-    fn block(&self, key: &BlockKey) -> Block {
-        Block { key: *key, version: self.version, len: self.len }
-    }
-
-    fn stats(&self, key: &BlockKey) -> EntryStats {
-        let (cost, last_use) = (self.block(key).cost(), self.last_use.load(Relaxed));
-        EntryStats { cost, last_use, earlier: self.earlier, serial: self.serial, tier: self.tier }
-    }
-}
-
-/// Its entries lie side by side, where a plain hash table would leave room for up to as many again.
-type Shard = RwLock<IndexMap<BlockKey, Entry, foldhash::fast::RandomState>>;
-
-struct Entries(Box<[Shard]>);
-
-impl Entries {
-    fn shard(&self, key: &BlockKey) -> &Shard {
-        &self.0[(key.spread() % SHARDS) as usize]
-    }
-}
-
-impl Table for Entries {
-    fn stats(&self, key: &BlockKey) -> Option<EntryStats> {
-        let mut stats = self.shard(key).read().get(key).map(|entry| entry.stats(key))?;
-        // A hit on an object that is known in memory does not touch its record.
-        if key.is_record()
-            && let Some(first) = self.stats(&key.anchor())
-        {
-            stats.last_use = stats.last_use.max(first.last_use);
-        }
-        Some(stats)
-    }
-
-    fn leave_window(&self, key: &BlockKey) {
-        if let Some(entry) = self.shard(key).write().get_mut(key) {
-            entry.tier = Tier::Main;
-        }
-    }
-}
-
-/// Entries come and go only under the lock on `order`, which is taken before a shard's.
+/// Entries come and go only under the lock on `order`, which is taken before any other here.
 pub struct Index {
-    entries: Entries,
+    pub(super) files: FileTable,
+    pub(super) objects: ObjectTable,
+    pub(super) segments: SegmentFiles,
+    pub(super) backlog: Backlog,
     order: Mutex<EvictionOrder>,
-    /// The places other than an object's first, so that all blocks of an object can be found. Small objects have none.
-    later_places: RwLock<BTreeSet<BlockKey>>,
-    records: AtomicU64,
+    pub(super) records: AtomicU64,
+    pub(super) segment_bytes: u64,
     capacity: u64,
-    born: Instant,
+    pub(super) born: Instant,
     /// The longest open first.
-    open_files: Mutex<VecDeque<BlockKey>>,
+    open_files: Mutex<VecDeque<Unit>>,
     max_open_files: usize,
 }
 
+impl Table for Index {
+    fn stats(&self, unit: &Unit) -> Option<EntryStats> {
+        match unit {
+            Unit::File(key) => self.files.read(key, FileEntry::stats),
+            Unit::Segment(number) => self.segments.get(*number)?.stats(),
+        }
+    }
+
+    fn relist(&self, unit: &Unit, listed: Tick, tier: Tier) {
+        match unit {
+            Unit::File(key) => self.files.update(key, |entry| (entry.listed, entry.tier) = (listed, tier)),
+            Unit::Segment(number) => {
+                self.segments.get(*number).map(|it| it.state.lock().listing = Some((listed, tier)))
+            }
+        };
+    }
+}
+
 impl Index {
-    pub fn new(capacity: u64, max_open_files: usize) -> Self {
+    pub fn new(space: u64, max_open_files: usize) -> Self {
+        let segment_bytes = (space / MIN_SEGMENTS).clamp(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES).min(space / 16);
+        // The room of two segments lets fills go on, and survivors be copied, while an evicted one is still there.
+        let capacity = space - 2 * segment_bytes;
         Self {
-            entries: Entries((0..SHARDS).map(|_| Shard::default()).collect()),
+            files: FileTable::new(),
+            objects: ObjectTable::new(),
+            segments: SegmentFiles::new(),
+            backlog: Backlog::default(),
             order: Mutex::new(EvictionOrder::new(capacity)),
-            later_places: RwLock::default(),
             records: 0.into(),
+            segment_bytes,
             capacity,
             born: clock::now(),
             open_files: Mutex::default(),
@@ -103,100 +82,118 @@ impl Index {
         }
     }
 
-    fn now(&self) -> Tick {
-        clock::since(self.born).as_micros() as Tick + 1
+    pub(super) fn now(&self) -> Tick {
+        clock::micros(clock::since(self.born)) + 1
     }
 
-    /// Notes a use. The outer option says whether the block is here, the inner whether its file is open.
+    /// Notes a use. The outer option says whether the block has a file, the inner whether that is open.
     pub fn touch(&self, block: &Block) -> Option<Option<Arc<CheckedFile>>> {
-        let shard = self.entries.shard(&block.key).read();
-        let entry = shard.get(&block.key).filter(|entry| entry.version == block.version)?;
-        entry.last_use.store(self.now(), Relaxed);
-        Some(entry.file.clone())
+        let touch = |entry: &FileEntry| {
+            entry.last_use.store(self.now(), Relaxed);
+            entry.file.clone()
+        };
+        self.files.read(&block.key, |entry| (entry.version == block.version).then(|| touch(entry)))?
     }
 
-    /// The version that is held of this place.
-    pub fn held(&self, key: &BlockKey) -> Option<Block> {
-        self.entries.shard(key).read().get(key).map(|entry| entry.block(key))
+    /// The version of this place that has a file.
+    pub fn file_at(&self, key: &BlockKey) -> Option<Block> {
+        self.files.read(key, |entry| entry.block(key))
     }
 
-    /// The record that is held in this place, and when it was confirmed.
-    pub fn confirmed(&self, key: &BlockKey) -> Option<(Block, Option<Instant>)> {
-        let (block, tick) = self.entries.shard(key).read().get(key).map(|it| (it.block(key), it.confirmed()))?;
-        Some((block, (tick > 0).then(|| self.born + Duration::from_micros(tick))))
+    pub fn holds(&self, block: &Block) -> bool {
+        self.holds_packed(block) || self.file_at(&block.key) == Some(*block)
     }
 
-    pub fn confirm(&self, block: &Block, at: Instant) {
-        let mut shard = self.entries.shard(&block.key).write();
-        if let Some(entry) = shard.get_mut(&block.key).filter(|entry| entry.version == block.version) {
-            let [_, tick @ ..] = clock::micros(at.saturating_duration_since(self.born)).to_be_bytes();
-            entry.confirmed = entry.confirmed.max(tick);
-        }
+    /// Whether some version of this place is here.
+    pub fn has_place(&self, key: &BlockKey) -> bool {
+        self.has_packed_place(key) || self.file_at(key).is_some()
     }
 
-    pub fn record_count(&self) -> u64 {
-        self.records.load(Relaxed)
-    }
-
-    /// Removes every block of the object, and gives them.
+    /// Removes all that is held of the object, and gives the blocks that have files.
     pub fn remove_object(&self, object: ObjectId) -> Vec<Block> {
-        let first = BlockKey::first_of(object);
-        let mut places = vec![first, BlockKey::record_of(object)];
-        places.extend(self.later_places.read().range(first..).take_while(|key| key.object == object));
-        places.iter().filter_map(|key| self.held(key)).filter(|block| self.remove(block)).collect()
+        self.remove_packed_object(object);
+        let places = self.files.places_of(object);
+        let files = places.iter().filter_map(|key| self.file_at(key)).filter(|block| self.remove_file(block)).collect();
+        // A file may have been packed meanwhile.
+        self.remove_packed_object(object);
+        files
     }
 
-    /// Lists a block under another version, and keeps its place in the eviction order. False if it is not here.
+    /// Lists a file under another version, and keeps its place in the eviction order. False if it is not here.
     pub fn rename(&self, block: &Block, version: Version) -> bool {
         let _order = self.order.lock();
-        let mut shard = self.entries.shard(&block.key).write();
-        let entry = shard.get_mut(&block.key).filter(|entry| entry.version == block.version);
-        entry.map(|entry| (entry.version, entry.file) = (version, None)).is_some()
+        let rename = |entry: &mut FileEntry| {
+            (entry.version == block.version).then(|| (entry.version, entry.file) = (version, None))
+        };
+        self.files.update(&block.key, rename).flatten().is_some()
     }
 
     pub fn keep_open(&self, block: &Block, file: Arc<CheckedFile>) {
-        match self.entries.shard(&block.key).write().get_mut(&block.key) {
-            Some(entry) if entry.version == block.version && entry.file.is_none() => entry.file = Some(file),
-            _ => return,
-        }
-        let mut open_files = self.open_files.lock();
-        open_files.push_back(block.key);
-        if open_files.len() > self.max_open_files
-            && let Some(key) = open_files.pop_front()
-            && let Some(entry) = self.entries.shard(&key).write().get_mut(&key)
-        {
-            entry.file = None;
+        let keep = |entry: &mut FileEntry| {
+            (entry.version == block.version && entry.file.is_none()).then(|| entry.file = Some(file))
+        };
+        if self.files.update(&block.key, keep).flatten().is_some() {
+            self.note_opened(Unit::File(block.key));
         }
     }
 
-    /// Promises `cost` bytes, and gives the blocks whose files must go first.
+    /// Closes another file if too many are open.
+    pub(super) fn note_opened(&self, unit: Unit) {
+        let mut open_files = self.open_files.lock();
+        open_files.push_back(unit);
+        match (open_files.len() > self.max_open_files).then(|| open_files.pop_front()).flatten() {
+            Some(Unit::File(key)) => self.files.update(&key, |entry| entry.file = None),
+            Some(Unit::Segment(number)) => self.segments.get(number).map(|segment| *segment.open.write() = None),
+            None => None,
+        };
+    }
+
+    /// Promises `cost` bytes, and gives the blocks whose files must go first. Segments go to the backlog.
     pub fn reserve(&self, cost: u64, priority: Priority) -> Option<Vec<Block>> {
-        self.change(|order| self.make_room(order, cost, priority))
+        self.change(|order| self.promise(order, cost, priority))?;
+        Some(self.trim(priority))
     }
 
     /// The same for a spool, which may have half of the space.
     pub fn reserve_for_spool(&self, cost: u64) -> Option<Vec<Block>> {
         self.change(|order| {
             (order.spooled + cost <= self.capacity / 2).then_some(())?;
-            let victims = self.make_room(order, cost, Priority::Wanted)?;
+            self.promise(order, cost, Priority::Wanted)?;
             (order.reserved, order.spooled) = (order.reserved - cost, order.spooled + cost);
-            Some(victims)
-        })
+            Some(())
+        })?;
+        Some(self.trim(Priority::Wanted))
     }
 
-    fn make_room(&self, order: &mut EvictionOrder, cost: u64, priority: Priority) -> Option<Vec<Block>> {
-        let held = order.reserved + order.spooled + order.pinned_bytes();
-        if (if priority == Priority::Spare { order.used() } else { held }) + cost > self.capacity {
-            return None;
-        }
-        order.reserved += cost;
+    fn promise(&self, order: &mut EvictionOrder, cost: u64, priority: Priority) -> Option<()> {
+        let taken = if priority == Priority::Spare { order.used() } else { order.held() };
+        (taken + cost <= self.capacity).then(|| order.reserved += cost)
+    }
+
+    /// Evicts until all fits, and gives the blocks whose files must go.
+    pub fn trim(&self, priority: Priority) -> Vec<Block> {
         let mut victims = Vec::new();
-        while order.used() > self.capacity
-            && let Some(key) = order.victim(priority, self.now(), &self.entries)
-        {
-            victims.extend(self.take(order, &key));
-        }
-        Some(victims)
+        let mut evict_one = |order: &mut EvictionOrder| {
+            match (order.used() > self.capacity).then(|| order.victim(priority, self.now(), self)).flatten() {
+                Some(Unit::File(key)) => victims.extend(self.take_file(order, &key)),
+                Some(Unit::Segment(number)) => self.displace(order, number),
+                None => return false,
+            }
+            true
+        };
+        while self.change(|order| (0..VICTIMS_AT_ONCE).all(|_| evict_one(order))) {}
+        victims
+    }
+
+    /// So that the first miss after many hits finds the oldest block at once.
+    pub fn catch_up(&self, steps: usize) {
+        (0..steps).all(|_| self.order.lock().catch_up(self));
+    }
+
+    /// False while evicted segments take space that has been promised.
+    pub fn is_reclaimed(&self) -> bool {
+        let order = self.order.lock();
+        order.reclaiming == 0 || order.used() + order.reclaiming <= self.capacity + 2 * self.segment_bytes
     }
 
     pub fn release_from_spool(&self, cost: u64) {
@@ -207,55 +204,38 @@ impl Index {
         self.change(|order| order.reserved -= cost);
     }
 
-    /// Adds a block in place of `reserved` bytes, and gives the other version that it replaces.
+    /// Adds a file in place of `reserved` bytes, and gives the other version's file that it replaces.
     pub fn insert(&self, block: Block, priority: Priority, reserved: u64) -> Option<Block> {
         self.change(|order| {
             order.reserved -= reserved;
-            let replaced = self.take(order, &block.key);
-            let EntryStats { last_use, earlier, serial, tier, .. } =
-                order.admit(block.key, block.cost(), priority, self.now());
-            let entry = Entry {
-                version: block.version,
-                len: block.len,
-                serial,
-                last_use: last_use.into(),
-                earlier,
-                tier,
-                confirmed: [0; 7],
-                file: None,
-            };
-            self.entries.shard(&block.key).write().insert(block.key, entry);
-            if block.key.is_record() {
-                self.records.fetch_add(1, Relaxed);
-            } else if !block.key.is_first() {
-                self.later_places.write().insert(block.key);
-            }
-            order.rebalance(&self.entries);
+            let replaced = self.take_file(order, &block.key);
+            self.take_packed(order, &block.key);
+            let (cost, now) = (Block::file_cost(block.len()), self.now());
+            let (earlier, tier) = (order.take_ghost(&block.key), order.tier_for(priority, cost));
+            let stats = EntryStats { cost, last_use: now, earlier, listed: now, tier };
+            order.add(Unit::File(block.key), &stats);
+            self.files.insert(block, stats);
+            order.rebalance(self);
             replaced.filter(|replaced| *replaced != block)
         })
     }
 
-    pub fn remove(&self, block: &Block) -> bool {
-        self.change(|order| self.held(&block.key) == Some(*block) && self.take(order, &block.key).is_some())
+    pub fn remove_file(&self, block: &Block) -> bool {
+        self.change(|order| self.file_at(&block.key) == Some(*block) && self.take_file(order, &block.key).is_some())
     }
 
     /// If the block is in one of the parts `from`, it has `priority` from now on. Gives the part that it ends up in.
     pub fn transfer(&self, block: &Block, from: &[Tier], priority: Priority) -> Option<Tier> {
+        if self.holds_packed(block) {
+            return self.transfer_packed(block.key.object, from, priority);
+        }
         self.change(|order| {
-            let mut shard = self.entries.shard(&block.key).write();
-            let entry = shard.get_mut(&block.key).filter(|entry| entry.version == block.version)?;
-            if from.contains(&entry.tier) {
-                let stats = order.transfer(block.key, entry.stats(&block.key), priority);
-                (entry.serial, entry.tier) = (stats.serial, stats.tier);
-            }
-            Some(entry.tier)
+            let stats =
+                self.files.read(&block.key, |entry| (entry.version == block.version).then(|| entry.stats()))??;
+            let tier = if from.contains(&stats.tier) { order.tier_for(priority, stats.cost) } else { stats.tier };
+            order.transfer(Unit::File(block.key), &stats, tier, self);
+            Some(tier)
         })
-    }
-
-    /// Every block that is held. It locks a shard at a time, and only to copy it.
-    pub fn blocks(&self) -> impl Iterator<Item = Block> {
-        let copy = |shard: &Shard| shard.read().iter().map(|(key, entry)| entry.block(key)).collect::<Vec<_>>();
-        self.entries.0.iter().flat_map(copy)
     }
 
     pub fn has_free_space(&self, cost: u64) -> bool {
@@ -273,18 +253,15 @@ impl Index {
         free.max((order.window_capacity() / 2).saturating_sub(order.reserved))
     }
 
-    fn take(&self, order: &mut EvictionOrder, key: &BlockKey) -> Option<Block> {
-        let entry = self.entries.shard(key).write().swap_remove(key)?;
-        order.note_gone(key, &entry.stats(key));
-        if key.is_record() {
-            self.records.fetch_sub(1, Relaxed);
-        } else if !key.is_first() {
-            self.later_places.write().remove(key);
-        }
+    pub(super) fn take_file(&self, order: &mut EvictionOrder, key: &BlockKey) -> Option<Block> {
+        let entry = self.files.remove(key)?;
+        let stats = entry.stats();
+        order.remove(Unit::File(*key), &stats);
+        order.leave_ghost(key, [stats.last_use, stats.earlier[0]]);
         Some(entry.block(key))
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut EvictionOrder) -> T) -> T {
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut EvictionOrder) -> T) -> T {
         let mut order = self.order.lock();
         let sizes = |order: &EvictionOrder| [order.used(), order.pinned_bytes(), order.spare_bytes()];
         let before = sizes(&order);
@@ -307,7 +284,7 @@ mod tests {
 
     fn block(number: u32) -> Block {
         let object = ObjectId(fingerprint(&[&number.to_le_bytes()]).to_be_bytes());
-        Block { key: BlockKey::at(object, Grain::Block, 0), version: Version([0; 16]), len: 1 << 20 }
+        Block { key: BlockKey::at(object, Grain::Block, 0), version: Version([0; 16]), len: 2 << 20 }
     }
 
     /// Reads the blocks in a new order, and gives the percentage of hits.
@@ -327,7 +304,10 @@ mod tests {
     }
 
     fn setup() -> (Index, fastrand::Rng) {
-        (Index::new(u64::from(ROOM) * block(0).cost(), 8), fastrand::Rng::with_seed(1))
+        (
+            Index::new((u64::from(ROOM) * block(0).cost() + 4096) * MIN_SEGMENTS / (MIN_SEGMENTS - 2), 8),
+            fastrand::Rng::with_seed(1),
+        )
     }
 
     #[test]

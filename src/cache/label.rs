@@ -15,7 +15,7 @@ const MAX_NAME_BYTES: usize = MAX_LABEL_BYTES - ID_BYTES - 1;
 
 /// An object's name, as far as a label holds it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LabelName(Box<[u8]>);
+pub struct LabelName(pub(super) Box<[u8]>);
 
 impl LabelName {
     pub fn of(object: &Target) -> Self {
@@ -37,7 +37,11 @@ impl LabelName {
 
     /// Also true if what was cut off the name might put it there.
     pub(super) fn is_under(&self, prefix: &Prefix) -> bool {
-        self.0.starts_with(&Self::new(&prefix.bucket, &prefix.key).0)
+        self.0.starts_with(&Self::of_prefix(prefix).0)
+    }
+
+    pub(super) fn of_prefix(prefix: &Prefix) -> Self {
+        Self::new(&prefix.bucket, &prefix.key)
     }
 }
 
@@ -53,7 +57,7 @@ mod tests {
             (Block::from_file_name(&format!("{ID}-5")).unwrap(), LabelName::of(&Target::object("b", "k")));
         assert_eq!(hex::encode(name.label(&block)), format!("{ID}02622f6b"));
         assert_eq!(LabelName::in_label(&name.label(&block)), Some(name));
-        assert_eq!((hex::encode(block.id()).as_str(), LabelName::in_label(&block.id())), (ID, None));
+        assert_eq!((hex::encode(block.id()).as_str(), LabelName::in_label(&block.id()[..])), (ID, None));
     }
 
     #[test]

@@ -6,19 +6,25 @@ pub mod adopt;
 pub mod block;
 pub mod clock_cache;
 pub mod data;
+pub mod draft;
 pub mod eviction;
+pub mod file_table;
 pub mod fill;
+pub mod ghosts;
+pub mod headers;
 pub mod index;
 pub mod insert;
 pub mod label;
 pub mod object;
-pub mod packed;
 pub mod pins;
 pub mod priority;
 pub mod purge;
 pub mod record;
+pub mod repack;
+pub mod segments;
 pub mod singleflight;
 pub mod spool;
+pub mod upkeep;
 pub mod volume;
 
 use std::ops::Range;
@@ -28,7 +34,7 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use parking_lot::Mutex;
 
-use crate::cache::data::SMALL_BYTES;
+use crate::cache::block::SMALL_BYTES;
 use crate::cache::pins::Pins;
 use crate::cache::singleflight::Fills;
 use crate::cache::volume::Volume;
@@ -36,7 +42,7 @@ use crate::config;
 use crate::disk::{Engine, FileError};
 use crate::net::Segment;
 
-pub use block::{BLOCK_BYTES, Block, BlockKey, Grain};
+pub use block::{BLOCK_BYTES, Block, BlockKey, Grain, MAX_PACKED_BYTES};
 pub use clock_cache::ClockCache;
 pub use data::Data;
 pub use eviction::Priority;
@@ -87,22 +93,38 @@ impl Cache {
         self.is_encrypted || !info.uses_kms()
     }
 
-    /// A range, counted from the start of the block, if it can be had without waiting.
+    /// A range of an object, if it lies in one block or slice and can be had without waiting.
+    pub fn try_get_range(&self, object: ObjectId, info: &ObjectInfo, range: &Range<u64>) -> Option<Segment> {
+        [Grain::Block, Grain::Slice].into_iter().find_map(|grain| {
+            let block = Block::at(object, info, grain, range.start);
+            let held = Some(block.range()).filter(|held| range.start < range.end && range.end <= held.end)?;
+            self.try_get(&block, range.start - held.start..range.end - held.start)
+        })
+    }
+
+    /// The same for a range that counts from the start of the block.
     pub fn try_get(&self, block: &Block, range: Range<u64>) -> Option<Segment> {
-        if block.len() <= SMALL_BYTES {
-            let mut bytes = self.try_get_small(block)?;
-            bytes.truncate(range.end as usize);
-            bytes.advance(range.start as usize);
-            return Some(Segment::Memory(bytes));
+        if !block.is_packed() {
+            let file = self.healthy_volumes().find_map(|volume| volume.index.touch(block))??;
+            return file.trusted_span(range).map(Segment::File);
+        } else if block.len() > SMALL_BYTES {
+            let span = self.volumes.iter().find_map(|volume| volume.segments.trusted_span(block, range.clone()));
+            return span.map(Segment::File);
         }
-        self.healthy_volumes().find_map(|volume| volume.index.touch(block))??.trusted_span(range).map(Segment::File)
+        let mut bytes = self.try_get_small(block)?;
+        bytes.truncate(range.end as usize);
+        bytes.advance(range.start as usize);
+        Some(Segment::Memory(bytes))
     }
 
     fn try_get_small(&self, block: &Block) -> Option<Bytes> {
-        // Also when it is in memory, its file must not look idle.
-        let holder = self.volumes.iter().find(|volume| volume.index.touch(block).is_some());
-        self.in_memory(block).or_else(|| {
-            let bytes = holder?.read_resident(block)?;
+        let in_memory = self.in_memory(block);
+        if in_memory.is_some() {
+            // Its segment must not look idle.
+            self.volumes.iter().find_map(|volume| volume.index.touch_packed(block, |_, _| ()));
+        }
+        in_memory.or_else(|| {
+            let bytes = self.volumes.iter().find_map(|volume| volume.segments.read_resident(block))?;
             // Only now and then, so that what is read often gets in, and an epoch over millions churns little.
             if fastrand::u8(..ADMIT_ONE_IN) == 0 {
                 self.keep_copy_of_file(*block, &bytes);
@@ -131,22 +153,18 @@ impl Cache {
     }
 
     pub async fn find(&self, block: &Block) -> Option<Data> {
-        let is_small = block.len() <= SMALL_BYTES;
-        if is_small && let Some(bytes) = self.try_get_small(block) {
+        if block.is_packed()
+            && block.len() <= SMALL_BYTES
+            && let Some(bytes) = self.try_get_small(block)
+        {
             return Some(Data::Memory(bytes));
         }
         for volume in &self.volumes {
-            let Some(file) = volume.find(block).await else { continue };
-            if !is_small {
-                return Some(Data::File(file));
+            let Some(data) = Box::pin(volume.find(block)).await else { continue };
+            if let Data::Memory(bytes) = &data {
+                self.keep_copy_of_file(*block, bytes);
             }
-            match Box::pin(file.read(0..block.len())).await {
-                Ok(bytes) => {
-                    self.keep_copy_of_file(*block, &bytes);
-                    return Some(Data::Memory(bytes));
-                }
-                Err(error) => Box::pin(volume.reject(block, &error)).await,
-            }
+            return Some(data);
         }
         None
     }
@@ -157,7 +175,7 @@ impl Cache {
     }
 
     fn is_on_disk(&self, block: &Block) -> bool {
-        self.healthy_volumes().any(|volume| volume.index.held(&block.key) == Some(*block))
+        self.healthy_volumes().any(|volume| volume.index.holds(block))
     }
 
     /// Whether fetching `block` would add nothing. `whole` is the block that it is a slice of, or itself.
@@ -171,7 +189,7 @@ impl Cache {
 
     /// Whether some version of this place may be here.
     pub fn may_hold(&self, key: &BlockKey) -> bool {
-        self.healthy_volumes().any(|volume| !volume.scanned.is_cancelled() || volume.index.held(key).is_some())
+        self.healthy_volumes().any(|volume| !volume.scanned.is_cancelled() || volume.index.has_place(key))
     }
 
     /// To be called when a block's bytes could not be read.

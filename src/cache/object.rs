@@ -3,8 +3,9 @@
 use http::{HeaderMap, HeaderName, StatusCode, header};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::cache::packed::{Lines, Packed};
+use crate::cache::headers::{Lines, Packed};
 use crate::config::Endpoint;
+use crate::net::shortcut::write_header;
 use crate::s3::{HeadersExt, Target, date, fingerprint, headers, needs_restore, parse_content_range, tiers_by_access};
 
 /// Far above any store's limit.
@@ -185,6 +186,12 @@ impl ObjectInfo {
         let mut headers = self.headers.unpack();
         headers.set(header::ETAG, &self.etag);
         headers
+    }
+
+    /// The same, added to the head of a reply.
+    pub fn write_headers(&self, head: &mut Vec<u8>) {
+        self.headers.write_to(head);
+        write_header(head, b"ETag", self.etag.as_bytes());
     }
 
     pub fn uses_kms(&self) -> bool {

@@ -14,21 +14,14 @@ impl Cache {
 
     /// Gives the block the priority of one that was asked to be cached. False if it is on no disk.
     pub fn keep(&self, block: &Block) -> bool {
-        let is_on_disk = self.transfer(block, &[Tier::Spare, Tier::Window], Priority::Wanted).is_some();
-        self.rank_record_with(&block.key);
-        is_on_disk
+        self.transfer(block, &[Tier::Spare, Tier::Window], Priority::Wanted).is_some()
     }
 
-    /// If this is an object's first block, lets the object's record stay as long. Gives the record's cost.
-    pub(super) fn rank_record_with(&self, key: &BlockKey) -> Option<u64> {
-        let held = |key| self.volumes.iter().find_map(|volume| volume.index.held(key));
-        let record_key = key.is_first().then(|| BlockKey::record_of(key.object))?;
-        let record = held(&record_key)?;
-        match self.transfer(&held(key)?, &[], Priority::Wanted)? {
-            Tier::Pinned => self.transfer(&record, &[Tier::Spare, Tier::Window, Tier::Main], Priority::Pinned),
-            Tier::Main => self.transfer(&record, &[Tier::Spare, Tier::Window], Priority::Wanted),
-            Tier::Spare | Tier::Window => None,
-        };
+    /// If this is an object's first block, pins the object's record too. Gives the record's cost.
+    fn pin_record_with(&self, key: &BlockKey) -> Option<u64> {
+        let (record, ..) =
+            self.volumes.iter().find_map(|it| it.index.record_of(key.object)).filter(|_| key.is_first())?;
+        self.transfer(&record, &[Tier::Spare, Tier::Window, Tier::Main], Priority::Pinned);
         Some(record.cost())
     }
 
@@ -45,7 +38,7 @@ impl Cache {
         if self.transfer(block, &[Tier::Spare, Tier::Window, Tier::Main], Priority::Pinned) != Some(Tier::Pinned) {
             return Err("there is no more room for pinned blocks".to_owned());
         }
-        self.pins.add(prefix, block.key, block.cost() + self.rank_record_with(&block.key).unwrap_or(0));
+        self.pins.add(prefix, block.key, block.cost() + self.pin_record_with(&block.key).unwrap_or(0));
         Ok(())
     }
 
@@ -62,11 +55,20 @@ impl Cache {
         lasting.saturating_sub(others.map(|(_, size)| size).sum())
     }
 
-    /// Makes spare copies of the blocks that are other nodes' to keep. It takes a few microseconds for each block.
+    /// Makes spare copies of the blocks that are other nodes' to keep. It blocks on the disk.
     pub fn demote(&self, is_anothers: impl Fn(&BlockKey) -> bool) {
-        for index in self.volumes.iter().map(|volume| &volume.index) {
-            for block in index.blocks().filter(|block| is_anothers(&block.key)) {
-                index.transfer(&block, &[Tier::Window, Tier::Main], Priority::Spare);
+        for volume in self.healthy_volumes() {
+            let (index, from) = (&volume.index, [Tier::Window, Tier::Main]);
+            for block in index.files.blocks().filter(|block| is_anothers(&block.key)) {
+                index.transfer(&block, &from, Priority::Spare);
+            }
+            for segment in index.segments.all() {
+                volume.segments.visit(&segment, |block, _| {
+                    if is_anothers(&block.key) {
+                        index.transfer_packed(block.key.object, &from, Priority::Spare);
+                    }
+                });
+                index.demote_if_spare(&segment);
             }
         }
     }

@@ -11,11 +11,12 @@ use crate::cache::Cache;
 use crate::cache::block::{Block, BlockKey};
 use crate::cache::label::LabelName;
 use crate::cache::object::ObjectId;
+use crate::cache::segments::backlog::Job;
 use crate::cache::volume::Volume;
 use crate::disk::{FileError, Labelled};
 use crate::s3::Prefix;
 
-/// A search opens every object's file, so one runs at a time.
+/// A search reads every segment's index and opens every large object's file, so one runs at a time.
 static SEARCHES: Semaphore = Semaphore::const_new(1);
 
 /// Which blocks go beside those of the objects that are named.
@@ -75,15 +76,20 @@ impl Cache {
         };
         let mut freed = 0;
         for volume in self.healthy_volumes() {
-            for block in volume.index.blocks().filter(|block| is_chosen(&block.key)) {
+            for block in volume.index.files.blocks().filter(|block| is_chosen(&block.key)) {
                 match volume.remove_file(&block) {
-                    Ok(()) => freed += if volume.index.remove(&block) { block.cost() } else { 0 },
+                    Ok(()) => freed += if volume.index.remove_file(&block) { Block::file_cost(block.len()) } else { 0 },
                     Err(error) => failure = Some(error),
                 }
             }
+            let unpinned = released.iter().filter(|key| key.is_first() && is_chosen(key)).map(|key| &key.object);
+            freed += objects.iter().chain(unpinned).map(|it| volume.index.remove_packed_object(*it)).sum::<u64>();
+            for job in [Job::Erase, Job::Rewrite] {
+                failure = volume.segments.clean(job, usize::MAX).err().map(|error| volume.failure(&error)).or(failure);
+            }
         }
         // Memory holds no names, so what has no file there could be under the prefix too.
-        let has_file = |key: &BlockKey| self.volumes.iter().any(|volume| volume.index.held(key).is_some());
+        let has_file = |key: &BlockKey| self.volumes.iter().any(|volume| volume.index.has_place(key));
         self.small.remove_where(|key| is_chosen(key) || (search != Search::None && !has_file(key)));
         self.pins.save().map_err(|error| io::Error::other(format!("the pins cannot be saved: {error}")))?;
         failure.map_or(Ok(freed), Err)
@@ -99,7 +105,7 @@ impl Volume {
         unnamed: &mut HashSet<BlockKey>,
     ) -> io::Result<()> {
         let mut large = HashSet::new();
-        for block in self.index.blocks() {
+        for block in self.index.files.blocks() {
             let object = block.key.object;
             if !self.disk.is_healthy() {
                 break;
@@ -108,14 +114,19 @@ impl Volume {
             }
             match Labelled::read(&self.path_of(&block), block.len()).map(|file| LabelName::in_label(file.label())) {
                 Ok(Some(name)) if name.is_under(prefix) => drop(under.insert(object)),
-                Ok(Some(_)) if !block.key.anchor().is_first() => drop(large.insert(object)),
+                Ok(Some(_)) if !block.key.is_first() => drop(large.insert(object)),
                 Ok(Some(_)) | Err(FileError::Missing) => {}
                 Ok(None) => drop(unnamed.insert(block.key)),
-                Err(FileError::Damaged(_)) => self.remove_file(&block).map(|()| _ = self.index.remove(&block))?,
+                Err(FileError::Damaged(_)) => self.remove_file(&block).map(|()| _ = self.index.remove_file(&block))?,
                 Err(FileError::Io(error)) => return Err(self.failure(&error)),
             }
         }
-        if self.disk.is_healthy() { Ok(()) } else { Err(self.failure(&"its disk is set aside")) }
+        if !self.disk.is_healthy() {
+            return Err(self.failure(&"its disk is set aside"));
+        }
+        let start = LabelName::of_prefix(prefix).0;
+        self.segments.visit_all(|block, line| under.extend(line.name.starts_with(&start).then_some(block.key.object)));
+        Ok(())
     }
 
     fn remove_file(&self, block: &Block) -> io::Result<()> {

@@ -1,31 +1,32 @@
-//! What the origin said of an object, kept beside its blocks as one more small checked file. Its data is:
+//! What the origin said of an object, kept as one more entry of a segment. Its data is:
 //!
 //! ```text
 //! 1 (u8) | answered (u64) | confirmed (u64) | count (u8) | { caller (16) | allowed (u64) } | description
 //! description: size (u64) | whether checksums were asked for (u8) | a "name:value\n" for each header
 //! ```
 //!
-//! Numbers are big-endian, and times are Unix microseconds. In place of a version, the file's name holds
-//! `summary (8) | hash of all but the times (4) | confirmed, in seconds (u32)`, so a listing confirms it unopened.
+//! Numbers are big-endian, and times are Unix microseconds. In place of a version, its id holds `summary (8) | 0 (8)`,
+//! so a listing confirms it unread.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Instant, UNIX_EPOCH};
 
 use bytes::{Buf, BufMut};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::Cache;
-use crate::cache::block::{Block, BlockKey};
-use crate::cache::data::{Data, SMALL_BYTES};
+use crate::cache::block::{Block, BlockKey, SMALL_BYTES};
+use crate::cache::draft::Draft;
 use crate::cache::eviction::Priority;
 use crate::cache::label::LabelName;
 use crate::cache::object::{ObjectId, ObjectInfo, Version};
+use crate::cache::segments::table::Location;
 use crate::s3::{HeadersExt, Listed, STANDARD, fingerprint, headers};
 
 const VERSION: u8 = 1;
 /// A record that differs only in its times is written again at most this often.
-const REWRITE_SECONDS: u32 = 30;
+const REWRITE_MICROS: u64 = 30_000_000;
 
 /// A hash of what a listing shows of an object: ETag, size, date and storage class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,13 +84,15 @@ impl Record {
     }
 
     fn block(&self, object: ObjectId, len: usize) -> Block {
-        let callers = self.permits.iter().fold(0, |all, (caller, _)| all ^ caller);
-        let mut version = [0; 16];
-        let mut rest = &mut version[..];
-        rest.put_u64(Summary::of(&self.info).0);
-        rest.put_u32(fingerprint(&[&self.info.description(), &callers.to_le_bytes()]) as u32);
-        rest.put_u32((self.confirmed / 1_000_000) as u32);
-        Block { key: BlockKey::record_of(object), version: Version(version), len: len as u32 }
+        let version = Version((u128::from(Summary::of(&self.info).0) << 64).to_be_bytes());
+        Block { key: BlockKey::record_of(object), version, len: len as u32 }
+    }
+
+    fn makes_needless(&self, other: &Self) -> bool {
+        let callers = |record: &Self| record.permits.iter().map(|(caller, _)| *caller).collect::<BTreeSet<_>>();
+        self.confirmed.abs_diff(other.confirmed) < REWRITE_MICROS
+            && callers(self) == callers(other)
+            && self.info.description() == other.info.description()
     }
 }
 
@@ -97,6 +100,7 @@ impl Record {
 #[derive(Clone, Copy)]
 pub struct RecordEntry {
     block: Block,
+    location: Location,
     /// When the origin confirmed it, if it has since this process began.
     pub confirmed: Option<Instant>,
 }
@@ -105,18 +109,12 @@ impl RecordEntry {
     pub fn summary(&self) -> Summary {
         Summary((&self.block.version.0[..]).get_u64())
     }
-
-    fn makes_needless(&self, other: &Block) -> bool {
-        let [own, other] = [&self.block, other].map(|block| block.version.0.split_at(12));
-        own.0 == other.0 && { own.1 }.get_u32().abs_diff({ other.1 }.get_u32()) < REWRITE_SECONDS
-    }
 }
 
 impl Cache {
     pub fn record_entry(&self, object: ObjectId) -> Option<RecordEntry> {
-        let (block, confirmed) =
-            self.healthy_volumes().find_map(|volume| volume.index.confirmed(&BlockKey::record_of(object)))?;
-        Some(RecordEntry { block, confirmed })
+        let (block, location, confirmed) = self.healthy_volumes().find_map(|volume| volume.index.record_of(object))?;
+        Some(RecordEntry { block, location, confirmed })
     }
 
     pub fn record_count(&self) -> u64 {
@@ -124,23 +122,16 @@ impl Cache {
     }
 
     pub async fn read_record(&self, entry: &RecordEntry) -> Option<Record> {
-        match self.find(&entry.block).await? {
-            Data::Memory(bytes) => Record::decode(&bytes),
-            Data::File(_) => None,
-        }
+        Record::decode(&self.find(&entry.block).await?.into_bytes().await.ok()?)
     }
 
     pub fn confirm_record(&self, entry: &RecordEntry, at: Instant) {
-        self.volumes.iter().for_each(|volume| volume.index.confirm(&entry.block, at));
+        self.volumes.iter().for_each(|volume| volume.index.confirm(&entry.block, entry.location, at));
     }
 
-    /// It is out of reach at once, and its file goes in the background.
+    /// It is out of reach at once, and is erased in the background.
     pub fn drop_record(&self, object: ObjectId) {
-        for volume in &self.volumes {
-            if let Some(block) = volume.index.held(&BlockKey::record_of(object)) {
-                volume.drop_block(block);
-            }
-        }
+        self.volumes.iter().for_each(|volume| volume.index.remove_record(object));
     }
 
     /// Gives the entry of this record, or of one as good, which is not confirmed by that. `None` if it is too long or
@@ -148,21 +139,21 @@ impl Cache {
     pub async fn write_record(&self, object: ObjectId, name: &LabelName, record: &Record) -> Option<RecordEntry> {
         let bytes = record.encode();
         let (block, first) = (record.block(object, bytes.len()), BlockKey::first_of(object));
-        if let Some(held) = self.record_entry(object).filter(|held| held.makes_needless(&block)) {
+        if let Some(held) = self.record_entry(object).filter(|held| held.block == block)
+            && self.read_record(&held).await.is_some_and(|stored| stored.makes_needless(record))
+        {
             return Some(held);
         }
         // On the disk of the first block, whose uses count for both.
         let volume = self.volume_for(&first).filter(|_| block.len() <= SMALL_BYTES)?;
-        for other in self.volumes.iter().filter(|other| !Arc::ptr_eq(other, volume)) {
-            other.index.held(&block.key).into_iter().for_each(|held| other.drop_block(held));
-        }
+        let others = self.volumes.iter().filter(|other| !Arc::ptr_eq(other, volume));
+        others.for_each(|other| other.index.remove_record(object));
         // Until then the folder's space is unknown.
         volume.scanned.cancelled().await;
-        let draft = volume.begin(block, name, Priority::IfReused).await?;
-        let is_void = Mutex::new(false);
-        draft.publish_small(bytes.into(), &is_void).await.inspect_err(|error| volume.note_failed_write(error)).ok()?;
-        self.rank_record_with(&first);
-        Some(RecordEntry { block, confirmed: None })
+        let draft = Draft::begin(volume, block, name, Priority::IfReused).await?;
+        let packed = draft.pack([bytes.into()].into(), Default::default()).await;
+        let location = packed.inspect_err(|error| volume.note_failed_write(error)).ok()??;
+        Some(RecordEntry { block, location, confirmed: None })
     }
 }
 
@@ -178,13 +169,13 @@ mod tests {
     }
 
     #[test]
-    fn version_1_keeps_its_bytes_and_its_name() {
+    fn version_1_keeps_its_bytes_and_its_id() {
         let record = Record::decode(&version_1()).unwrap();
         assert_eq!((record.answered, record.confirmed, record.permits[0].1, record.info.size), (7, 3_000_000, 9, 5));
         assert_eq!(record.encode(), version_1());
         assert_eq!(
-            record.block(ObjectId([7; 16]), version_1().len()).file_name(),
-            "070707070707070707070707070707077fffffff33ed167142f4c4813bd4ea2900000003-136"
+            hex::encode(record.block(ObjectId([7; 16]), version_1().len()).id()),
+            "070707070707070707070707070707077fffffff33ed167142f4c4810000000000000000"
         );
     }
 

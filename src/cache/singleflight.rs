@@ -53,7 +53,7 @@ pub struct Provenance {
     pub(super) is_peer_hit: AtomicBool,
     /// Unknown while the GET that validates is under way.
     pub(super) name: OnceLock<LabelName>,
-    pub(super) is_void: Mutex<bool>,
+    pub(super) is_void: Arc<Mutex<bool>>,
     pub(super) abandoned: CancellationToken,
 }
 

@@ -201,7 +201,7 @@ impl Segment {
         metrics::CACHE_SPOOLED_BYTES.add(Self::cost_of(len) as i64);
         let segment = Self { path: volume.new_draft_path(), volume, len, serial, _slot: slot };
         let (volume, path) = (&segment.volume, segment.path.clone());
-        volume.unlink(victims).await;
+        volume.await_room(victims).await.then_some(())?;
         let failed = |error: io::Error| volume.note_failed_write(&error);
         let restoring = volume.clone();
         let create = move || {

@@ -5,8 +5,8 @@ use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -15,14 +15,13 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use crate::disk::engine::{Disk, SCRATCH_BYTES};
 use crate::disk::pages;
 use crate::disk::trailer::{CHUNK_BYTES, Trailer, checksum, trailer_len};
+use crate::disk::trust::TrustedFile;
 
 pub const MAX_SPAN_BYTES: u64 = 8 << 20;
 /// The reads that one check has in flight.
 const CHECK_DEPTH: usize = 8;
 /// How long a span that waits for a slow client goes without a new look at the page cache.
 const SPAN_TRUST: Duration = Duration::from_millis(100);
-/// The stamp of a file that is still being written, whose size and ctime mean nothing yet.
-const GROWING: u64 = 0;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FileError {
@@ -32,6 +31,13 @@ pub enum FileError {
     Damaged(&'static str),
     #[error(transparent)]
     Io(io::Error),
+}
+
+impl FileError {
+    /// Whether another try would fare no better.
+    pub fn is_lasting(&self) -> bool {
+        !matches!(self, Self::Io(error) if error.raw_os_error() != Some(libc::EIO))
+    }
 }
 
 impl From<io::Error> for FileError {
@@ -44,27 +50,22 @@ impl From<io::Error> for FileError {
     }
 }
 
-pub(super) struct Chunk {
-    pub sum: AtomicU32,
-    /// Its pages were checked when they last entered the page cache.
-    pub checked: AtomicBool,
-}
-
+/// A whole file, or an entry of a larger one.
 pub struct CheckedFile {
-    pub(super) disk: Arc<Disk>,
-    pub(super) file: Arc<File>,
-    pub(super) chunks: Box<[Chunk]>,
+    pub(super) source: Arc<TrustedFile>,
+    /// Where its data begins in `source`.
+    base: u64,
     len: u64,
-    /// The size and ctime under which chunks were checked.
-    stamp: AtomicU64,
+    pub(super) sums: Box<[AtomicU32]>,
 }
 
 impl CheckedFile {
     pub(super) fn new(disk: &Arc<Disk>, file: Arc<File>, len: u64, sums: impl Iterator<Item = u32>) -> Arc<Self> {
-        // The kernel's readahead would bring in pages that nobody checks.
-        let _ = rustix::fs::fadvise(&*file, 0, None, rustix::fs::Advice::Random);
-        let chunks = sums.map(|sum| Chunk { sum: sum.into(), checked: false.into() }).collect();
-        Arc::new(Self { disk: disk.clone(), file, chunks, len, stamp: GROWING.into() })
+        Self::within(TrustedFile::new(disk, file, len, CHUNK_BYTES), 0, len, sums)
+    }
+
+    pub(super) fn within(source: Arc<TrustedFile>, base: u64, len: u64, sums: impl Iterator<Item = u32>) -> Arc<Self> {
+        Arc::new(Self { source, base, len, sums: sums.map(AtomicU32::new).collect() })
     }
 
     /// Opens a file that must hold `len` bytes of data under a label that `is_own` accepts.
@@ -96,13 +97,12 @@ impl CheckedFile {
         self.len
     }
 
-    /// From now on, any change to the file ends the trust in its pages. A rename counts as a change.
     pub fn finalize(&self) {
-        self.stamp.store(self.current_stamp(), SeqCst);
+        self.source.finalize();
     }
 
     pub async fn sync(&self) -> io::Result<()> {
-        self.disk.sync(&self.file).await
+        self.source.disk.sync(&self.source.file).await
     }
 
     /// Makes sure that `range`, of at most `MAX_SPAN_BYTES`, is checked and in the page cache.
@@ -125,6 +125,11 @@ impl CheckedFile {
         self.is_trusted(&range).then(|| Span { file: self, range, trusted_at })
     }
 
+    /// The same for a caller who found the range resident after `trusted_at`.
+    pub(super) fn resident_span(self: Arc<Self>, range: Range<u64>, trusted_at: Instant) -> Option<Span> {
+        (self.source.is_unchanged() && self.is_marked(&range)).then(|| Span { file: self, range, trusted_at })
+    }
+
     /// Reads `range` into memory and checks it there.
     pub async fn read(&self, range: Range<u64>) -> Result<Bytes, FileError> {
         let whole = self.whole_chunks(&range);
@@ -136,60 +141,56 @@ impl CheckedFile {
         if self.is_trusted(&part) {
             return Ok(());
         }
-        let (buffer, _slot) = self.disk.borrow_scratch().await?;
-        self.disk.return_scratch(self.read_and_check(&part, buffer).await?);
+        let (buffer, _slot) = self.source.disk.borrow_scratch().await?;
+        self.source.disk.return_scratch(self.read_and_check(&part, buffer).await?);
         Ok(())
     }
 
     async fn read_and_check(&self, whole: &Range<u64>, buffer: Vec<u8>) -> Result<Vec<u8>, FileError> {
-        let (chunks, len) = (self.chunks_of(whole), (whole.end - whole.start) as usize);
+        let (source, len) = (&self.source, (whole.end - whole.start) as usize);
         // The read makes the pages resident before they are checked, and nobody may trust them in between.
-        chunks.iter().for_each(|chunk| chunk.checked.store(false, SeqCst));
-        let stamp = self.stamp.load(SeqCst);
-        let buffer = self.disk.read(&self.file, whole.start, buffer, len).await?;
-        for (chunk, bytes) in chunks.iter().zip(buffer[..len].chunks(CHUNK_BYTES as usize)) {
-            if checksum(bytes) != chunk.sum.load(SeqCst) && !crate::faults::is_on("mutant_no_checksum") {
-                return Err(FileError::Damaged("its data fails its checksum"));
-            }
-            chunk.checked.store(self.stamp.load(SeqCst) == stamp, SeqCst);
-        }
+        self.starts_of(whole).for_each(|start| source.mark(start, false));
+        let stamp = source.stamp();
+        let buffer = source.disk.read(&source.file, self.base + whole.start, buffer, len).await?;
+        self.check_read(whole.start, &buffer[..len], stamp)?;
         Ok(buffer)
     }
 
-    fn is_trusted(&self, range: &Range<u64>) -> bool {
-        let stamp = self.stamp.load(SeqCst);
-        if stamp != GROWING {
-            let current = self.current_stamp();
-            if current != stamp {
-                self.chunks.iter().for_each(|chunk| chunk.checked.store(false, SeqCst));
-                self.stamp.store(current, SeqCst);
-                return false;
+    /// `bytes` are whole chunks from `start`, read while the file had this stamp.
+    pub(super) fn check_read(&self, start: u64, bytes: &[u8], stamp: u64) -> Result<(), FileError> {
+        let whole = start..start + bytes.len() as u64;
+        let chunks = self.sums_of(&whole).iter().zip(bytes.chunks(CHUNK_BYTES as usize));
+        for (start, (sum, bytes)) in self.starts_of(&whole).zip(chunks) {
+            if checksum(bytes) != sum.load(SeqCst) && !crate::faults::is_on("mutant_no_checksum") {
+                return Err(FileError::Damaged("its data fails its checksum"));
             }
+            self.source.mark(start, self.source.stamp() == stamp);
         }
-        // In this order, as a check clears the marks before it brings pages in.
-        pages::are_resident(&self.file, range) && self.chunks_of(range).iter().all(|chunk| chunk.checked.load(SeqCst))
+        Ok(())
     }
 
-    fn current_stamp(&self) -> u64 {
-        let Ok(stat) = rustix::fs::fstat(&*self.file) else { return fastrand::u64(1..) };
-        let ctime = (stat.st_ctime as u64).wrapping_mul(1_000_000_000).wrapping_add(stat.st_ctime_nsec as _);
-        (ctime ^ (stat.st_size as u64).rotate_left(32)).max(1)
+    fn is_trusted(&self, range: &Range<u64>) -> bool {
+        // In this order, as a check clears the marks before it brings pages in.
+        self.source.is_unchanged()
+            && pages::are_resident(&self.source.file, &(self.base + range.start..self.base + range.end))
+            && self.is_marked(range)
+    }
+
+    fn is_marked(&self, range: &Range<u64>) -> bool {
+        self.starts_of(range).all(|start| self.source.is_marked(start))
+    }
+
+    /// Where the chunks that `range` touches begin in the source.
+    fn starts_of(&self, range: &Range<u64>) -> impl Iterator<Item = u64> + use<> {
+        (self.base + self.whole_chunks(range).start..self.base + range.end).step_by(CHUNK_BYTES as usize)
     }
 
     fn whole_chunks(&self, range: &Range<u64>) -> Range<u64> {
         range.start / CHUNK_BYTES * CHUNK_BYTES..range.end.next_multiple_of(CHUNK_BYTES).min(self.len)
     }
 
-    fn chunks_of(&self, range: &Range<u64>) -> &[Chunk] {
-        &self.chunks[(range.start / CHUNK_BYTES) as usize..range.end.div_ceil(CHUNK_BYTES) as usize]
-    }
-}
-
-impl Drop for CheckedFile {
-    fn drop(&mut self) {
-        // The last close of a deleted file frees its blocks, which can be slow.
-        let file = self.file.clone();
-        self.disk.in_background(move || drop(file));
+    fn sums_of(&self, range: &Range<u64>) -> &[AtomicU32] {
+        &self.sums[(range.start / CHUNK_BYTES) as usize..range.end.div_ceil(CHUNK_BYTES) as usize]
     }
 }
 
@@ -214,7 +215,7 @@ impl Span {
         if now - self.trusted_at > SPAN_TRUST {
             self.trusted_at = self.file.is_trusted(&rest).then_some(now)?;
         }
-        Some((&self.file.file, rest.start))
+        Some((&self.file.source.file, self.file.base + rest.start))
     }
 
     /// The length and the stored checksums of the whole chunks that directly follow the first `sent` bytes, if any do.
@@ -222,7 +223,7 @@ impl Span {
         let (start, end) = (self.range.start + sent as u64, self.range.end);
         let whole = start..if end == self.file.len { end } else { end / CHUNK_BYTES * CHUNK_BYTES };
         (start.is_multiple_of(CHUNK_BYTES) && !whole.is_empty()).then(|| {
-            let sums = self.file.chunks_of(&whole).iter().map(|chunk| chunk.sum.load(SeqCst));
+            let sums = self.file.sums_of(&whole).iter().map(|sum| sum.load(SeqCst));
             ((whole.end - whole.start) as usize, sums.collect())
         })
     }

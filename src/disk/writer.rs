@@ -34,7 +34,7 @@ impl CheckedWriter {
 
     /// For a file that is not read until it is sealed. See `DirectWriter`; a later call may report a write's error.
     pub fn bypass_page_cache(&mut self) {
-        self.direct = Some(DirectWriter::new(&self.file.disk, &self.file.file));
+        self.direct = Some(DirectWriter::new(&self.file.source.disk, &self.file.source.file));
     }
 
     pub fn file(&self) -> &Arc<CheckedFile> {
@@ -53,19 +53,19 @@ impl CheckedWriter {
         }
         match &mut self.direct {
             Some(direct) => direct.write(self.written, pieces.clone()).await?,
-            None => self.file.disk.write(&self.file.file, self.written, pieces.clone()).await?,
+            None => self.file.source.disk.write(&self.file.source.file, self.written, pieces.clone()).await?,
         }
         for piece in &pieces {
             let mut rest = &piece[..];
             while !rest.is_empty() {
-                let chunk = &self.file.chunks[(self.written / CHUNK_BYTES) as usize];
+                let chunk = self.written / CHUNK_BYTES;
                 let room = (CHUNK_BYTES - self.written % CHUNK_BYTES) as usize;
                 let (now, later) = rest.split_at(room.min(rest.len()));
                 self.open_chunk.update(now);
                 self.written += now.len() as u64;
                 if now.len() == room || self.written == self.file.len() {
-                    chunk.sum.store(self.open_chunk.finalize_reset() as u32, SeqCst);
-                    chunk.checked.store(true, SeqCst);
+                    self.file.sums[chunk as usize].store(self.open_chunk.finalize_reset() as u32, SeqCst);
+                    self.file.source.mark(chunk * CHUNK_BYTES, true);
                 }
                 rest = later;
             }
@@ -81,9 +81,9 @@ impl CheckedWriter {
         if let Some(direct) = self.direct.take() {
             direct.finish().await?;
         }
-        let sums = self.file.chunks.iter().map(|chunk| chunk.sum.load(SeqCst)).collect();
+        let sums = self.file.sums.iter().map(|sum| sum.load(SeqCst)).collect();
         let trailer = Trailer { data_len: self.written, sums, label: label.to_vec() }.encode();
-        self.file.disk.write(&self.file.file, self.written, vec![trailer.into()]).await?;
+        self.file.source.disk.write(&self.file.source.file, self.written, vec![trailer.into()]).await?;
         Ok(self.file)
     }
 }

@@ -217,7 +217,7 @@ impl Fetcher {
     async fn adopt(&self, info: &ObjectInfo, block: &Block) {
         let (cache, name) = (&self.sources.cache, self.name());
         cache.adopt_undated(block, &name, info).await;
-        if let Some(earlier) = cache.predecessor(block)
+        if let Some(earlier) = cache.predecessor(block).await
             && self.sources.access.is_copy(&self.request.target, earlier, info.version).await == Some(true)
         {
             cache.adopt(block, &name, earlier).await;

@@ -9,6 +9,7 @@ use tokio::task::AbortHandle;
 use crate::cache::{BLOCK_BYTES, Block, Fill, Grain, ObjectId, ObjectInfo, Priority, Urgency};
 use crate::fetch::Sources;
 use crate::fetch::fetcher::Fetcher;
+use crate::fetch::sequential::Step;
 
 /// Each block comes on a connection of its own.
 const MAX_AHEAD_BYTES: u64 = 32 * BLOCK_BYTES;
@@ -96,21 +97,39 @@ pub fn follow_sequential_read(
     range: &Range<u64>,
     fetcher: impl FnOnce() -> Arc<Fetcher>,
 ) {
-    let Some((read, until)) = sources.sequential_reads.step(object, range) else { return };
-    if read < SEQUENTIAL_STRIDE
-        || range.start / SEQUENTIAL_STRIDE == range.end / SEQUENTIAL_STRIDE
-        || !sources.cache.may_store(info)
-    {
-        return;
-    }
-    let from = range.end.next_multiple_of(BLOCK_BYTES);
-    let end = info.size.min(range.end + (2 * read).min(MAX_AHEAD_BYTES));
-    let is_held = |offset| sources.cache.holds(&Block::at(object, info, Grain::Block, offset));
-    if !(from..end).step_by(BLOCK_BYTES as usize).all(is_held) {
-        let mut prefetcher = Prefetcher { end, until, started: VecDeque::new() };
-        prefetcher.advance(&fetcher(), info, from..end);
+    let step = sources.sequential_reads.step(object, range);
+    if let Some((ahead, until)) = missing_ahead(sources, object, info, range, &step) {
+        let mut prefetcher = Prefetcher { end: ahead.end, until, started: VecDeque::new() };
+        prefetcher.advance(&fetcher(), info, ahead);
         // They are for requests that have yet to come.
         prefetcher.started.clear();
-        sources.sequential_reads.note_prefetched(object, range, prefetcher.until);
+        return sources.sequential_reads.note(step, prefetcher.until);
     }
+    sources.sequential_reads.note(step, 0);
+}
+
+/// The same if there is nothing to prefetch. False if it has done nothing.
+pub fn try_follow_sequential_read(sources: &Sources, object: ObjectId, info: &ObjectInfo, range: &Range<u64>) -> bool {
+    let step = sources.sequential_reads.step(object, range);
+    missing_ahead(sources, object, info, range, &step)
+        .is_none()
+        .then(|| sources.sequential_reads.note(step, 0))
+        .is_some()
+}
+
+/// What should be prefetched and is not all here, and how far prefetch has come.
+fn missing_ahead(
+    sources: &Sources,
+    object: ObjectId,
+    info: &ObjectInfo,
+    range: &Range<u64>,
+    step: &Step,
+) -> Option<(Range<u64>, u64)> {
+    let (read, until) = step.progress()?;
+    let is_due = read >= SEQUENTIAL_STRIDE && range.start / SEQUENTIAL_STRIDE < range.end / SEQUENTIAL_STRIDE;
+    let ahead = range.end.next_multiple_of(BLOCK_BYTES)..info.size.min(range.end + (2 * read).min(MAX_AHEAD_BYTES));
+    let is_held = |offset| sources.cache.holds(&Block::at(object, info, Grain::Block, offset));
+    let is_missing =
+        is_due && sources.cache.may_store(info) && !ahead.clone().step_by(BLOCK_BYTES as usize).all(is_held);
+    is_missing.then_some((ahead, until))
 }

@@ -35,27 +35,34 @@ impl SequentialReads {
         &self.0[(object.wrapping_add(offset / REGION_BYTES) % SLOTS) as usize]
     }
 
-    /// Notes a read. If it is sequential, gives the bytes read so far and the offset that prefetch has reached.
-    pub fn step(&self, object: ObjectId, range: &Range<u64>) -> Option<(u64, u64)> {
+    /// How a read stands to the one before it. It counts once it is noted.
+    pub fn step(&self, object: ObjectId, range: &Range<u64>) -> Step {
         let object = object.spread();
         let last = *self.slot(object, range.start).lock();
-        let read = match last {
+        Step(match last {
             // Another reader, in step with the first.
-            SequentialRead { end, .. } if last.object == object && end == range.end => return None,
+            SequentialRead { end, .. } if last.object == object && end == range.end => None,
             SequentialRead { end, steps, .. } if last.object == object && end == range.start => {
-                SequentialRead { end: range.end, steps: steps.saturating_add(1), ..last }
+                Some(SequentialRead { end: range.end, steps: steps.saturating_add(1), ..last })
             }
-            _ => SequentialRead { object, start: range.start, end: range.end, steps: 1, prefetched_until: 0 },
-        };
-        *self.slot(object, range.end).lock() = read;
-        (read.steps >= MIN_STEPS).then_some((read.end - read.start, read.prefetched_until))
+            _ => Some(SequentialRead { object, start: range.start, end: range.end, steps: 1, prefetched_until: 0 }),
+        })
     }
 
-    /// So that the next read does not ask peers for the same blocks again.
-    pub fn note_prefetched(&self, object: ObjectId, range: &Range<u64>, prefetched_until: u64) {
-        let mut read = self.slot(object.spread(), range.end).lock();
-        if (read.object, read.end) == (object.spread(), range.end) {
-            read.prefetched_until = prefetched_until;
+    /// `prefetched_until` keeps the next read from asking peers for the same blocks again.
+    pub fn note(&self, Step(read): Step, prefetched_until: u64) {
+        if let Some(read) = read {
+            let prefetched_until = prefetched_until.max(read.prefetched_until);
+            *self.slot(read.object, read.end).lock() = SequentialRead { prefetched_until, ..read };
         }
+    }
+}
+
+pub struct Step(Option<SequentialRead>);
+
+impl Step {
+    /// If the read is sequential: the bytes read so far, and the offset that prefetch has reached.
+    pub fn progress(&self) -> Option<(u64, u64)> {
+        self.0.filter(|read| read.steps >= MIN_STEPS).map(|read| (read.end - read.start, read.prefetched_until))
     }
 }

@@ -42,7 +42,7 @@ pub fn reuse(
     }
     let is_pinned = |info: &ObjectInfo| condition::pins(&call.headers, &info.etag);
     let (info, freshness) = validations.reuse(key, |info| options.range.is_some() && is_pinned(info))?;
-    if freshness == Freshness::RenewGrant {
+    if freshness == Freshness::RenewGrant && validations.take_renewal(key) {
         ask_origin::revalidate(fetcher(), ());
     }
     // A client that names another version may know better than this node.

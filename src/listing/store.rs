@@ -6,7 +6,7 @@ use moka::policy::EvictionPolicy;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use crate::cache::{BLOCK_BYTES, Block, Cache, Data, Grain, LabelName, ObjectId, ObjectInfo, Priority};
+use crate::cache::{BLOCK_BYTES, Block, Cache, Grain, LabelName, ObjectId, ObjectInfo, Priority};
 use crate::listing::name::Listing;
 use crate::listing::page::Page;
 use crate::s3::{Target, once};
@@ -65,11 +65,7 @@ impl PageStore {
             return Some(page);
         }
         let block = id.block()?;
-        let read = match self.cache.find(&block).await? {
-            Data::Memory(bytes) => Ok(bytes),
-            Data::File(file) => file.read(0..block.len()).await,
-        };
-        match read {
+        match self.cache.find(&block).await?.into_bytes().await {
             Ok(bytes) => {
                 let page = Arc::new(Page::parse(listing, serde_json::from_slice(&bytes).ok()?).ok()?);
                 self.keep_in_memory(id, page.clone());

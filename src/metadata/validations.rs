@@ -118,7 +118,7 @@ pub enum Sample {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Freshness {
     Fresh,
-    /// It rests on a grant that will soon lapse. One requester is told so, and should validate in the background.
+    /// It rests on a grant that will soon lapse, and that nobody is renewing. See `take_renewal`.
     RenewGrant,
 }
 
@@ -247,10 +247,15 @@ impl Validations {
         self.grants.with(&key.grant()?, |granted| {
             let age = now.saturating_duration_since(granted.at);
             (granted.bucket_epoch == epoch && age < GRANT_LIFE).then(|| {
-                let should_renew = age > GRANT_LIFE / 2 && !granted.renewing.swap(true, Relaxed);
+                let should_renew = age > GRANT_LIFE / 2 && !granted.renewing.load(Relaxed);
                 if should_renew { Freshness::RenewGrant } else { Freshness::Fresh }
             })
         })?
+    }
+
+    /// True for one caller, who is then to validate in the background.
+    pub fn take_renewal(&self, key: &ValidationKey) -> bool {
+        self.with_grant(key, GRANT_LIFE, |granted| !granted.renewing.swap(true, Relaxed)) == Some(true)
     }
 
     /// What was last heard of the object. It is a hint, and no permission.
@@ -400,9 +405,13 @@ impl Validations {
         self.keep(object, Validation { info, at: clock::now(), bucket_epoch: u64::MAX, permits, secondhand: None });
     }
 
+    pub fn is_access_due(&self, object: ObjectId) -> bool {
+        self.accessed.get(&object).is_none_or(|at| clock::since(at) > ACCESS_PERIOD)
+    }
+
     /// True once in each `ACCESS_PERIOD`: the caller is then to send the origin a GET of the object.
     pub fn take_access_due(&self, object: ObjectId) -> bool {
-        let is_due = self.accessed.get(&object).is_none_or(|at| clock::since(at) > ACCESS_PERIOD);
+        let is_due = self.is_access_due(object);
         if is_due {
             self.accessed.insert(object, clock::now(), 0);
         }

@@ -275,18 +275,19 @@ impl Activity {
         state.dismissal = None;
     }
 
-    pub fn poll_command(&self, context: &Context<'_>, may_release_buffers: bool) -> Poll<Command> {
+    /// With `is_eager`, the buffers go as soon as the connection is idle.
+    pub fn poll_command(&self, context: &Context<'_>, may_release_buffers: bool, is_eager: bool) -> Poll<Command> {
         let mut state = self.state.lock();
         if !state.waker.as_ref().is_some_and(|waker| waker.will_wake(context.waker())) {
             state.waker = Some(context.waker().clone());
         }
-        let release = (may_release_buffers && state.should_release_buffers && state.phase == Phase::Idle)
+        let release = (may_release_buffers && (is_eager || state.should_release_buffers) && state.phase == Phase::Idle)
             .then_some(Command::ReleaseBuffers);
         state.dismissal.or(release).map_or(Poll::Pending, Poll::Ready)
     }
 
     pub async fn dismissed(&self) {
-        std::future::poll_fn(|context| self.poll_command(context, false)).await;
+        std::future::poll_fn(|context| self.poll_command(context, false, false)).await;
     }
 }
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::disk::Span;
 use crate::net::activity::Activity;
-use crate::net::body::Body;
+use crate::net::body::{Body, Segment};
 use crate::net::memory_budget::{self, STREAM_BYTES};
 use crate::s3::{HeadersExt, S3Error};
 
@@ -32,6 +32,8 @@ pub struct Connection {
     pub(super) serial: AtomicU64,
     /// hyper sends no `100 Continue` for an empty body, and botocore then hangs on its next request.
     pub owes_continue: AtomicBool,
+    /// The latest request was a hit, so the next may take the shortcut.
+    pub expects_hits: AtomicBool,
     /// The client may still be sending a body that nobody will read.
     pub has_unread_body: AtomicBool,
 }
@@ -40,6 +42,11 @@ impl Connection {
     pub fn new(ends: Option<(SocketAddr, SocketAddr)>, is_tls: bool, activity: Arc<Activity>) -> Arc<Self> {
         let is_loopback = ends.is_some_and(|(peer, _)| peer.ip().to_canonical().is_loopback());
         Arc::new(Self { is_loopback, is_tls, ends, activity, ..Self::default() })
+    }
+
+    /// Whether there is room for what this reply pins while its client does not read.
+    pub fn admits(&self, body: &Segment) -> bool {
+        !self.is_tls || body.len() as u64 <= FREE_REPLY_BYTES || self.activity.reserve_for_reply(STREAM_BYTES)
     }
 
     /// Lets the reply to a read go out if there is room for what it pins while its client does not read.

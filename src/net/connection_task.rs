@@ -1,4 +1,4 @@
-//! One connection from its first byte to its end: HTTP while it has requests, and no buffers in between.
+//! One connection from its first byte to its end: hyper while it has requests that need it, and no buffers in between.
 
 use std::convert::Infallible;
 use std::pin::{Pin, pin};
@@ -26,6 +26,7 @@ use crate::net::connection_limiter::ConnectionSlot;
 use crate::net::error_reply;
 use crate::net::handler::Handler;
 use crate::net::response_body::ResponseBody;
+use crate::net::shortcut::{self, Input};
 use crate::net::socket::Socket;
 use crate::net::tls::{self, ReloadableTls};
 use crate::net::transport::Transport;
@@ -51,6 +52,13 @@ enum End {
     Commanded(Command),
 }
 
+/// Why a connection has left the shortcut.
+enum Pause {
+    ForHyper,
+    Idle,
+    MidReply,
+}
+
 impl<H: Handler> ConnectionTask<H> {
     pub async fn run(self, stream: TcpStream, tls: Option<ReloadableTls>) {
         let activity = &self.slot.activity;
@@ -68,26 +76,50 @@ impl<H: Handler> ConnectionTask<H> {
         let connection = Connection::new(ends, matches!(transport, Transport::Tls(_)), activity.clone());
         let mut socket = Socket::new(transport, connection.clone());
         loop {
+            match self.take_shortcuts(&mut socket, &connection).await {
+                Pause::ForHyper => {}
+                Pause::Idle => return drop(socket.shutdown().now_or_never()),
+                Pause::MidReply => return socket.reset(),
+            }
             let end;
             (socket, end) = Box::pin(self.serve_http(socket, &connection)).await;
             activity.note_buffers_freed();
             if !matches!(end, End::Commanded(Command::ReleaseBuffers)) {
                 return Box::pin(self.finish(socket, &connection, end)).await;
             }
-            let has_input = tokio::select! {
-                biased;
-                has_input = socket.await_input() => has_input,
-                () = self.closing.cancelled() => false,
-                () = activity.dismissed() => false,
+        }
+    }
+
+    /// Waits for requests without a buffer, and answers them for as long as the handler can do so at once.
+    async fn take_shortcuts(&self, socket: &mut Socket, connection: &Arc<Connection>) -> Pause {
+        let (mut closing, mut dismissed) = (pin!(self.closing.cancelled()), pin!(connection.activity.dismissed()));
+        let answer = |input: &[u8]| {
+            let is_served = self.refused_for.is_none() && !self.closing.is_cancelled();
+            is_served.then(|| self.handler.shortcut(input, connection))?
+        };
+        loop {
+            let input = std::future::poll_fn(|context| match shortcut::poll_input(socket, context, answer) {
+                Poll::Pending if closing.poll_unpin(context).is_ready() || dismissed.poll_unpin(context).is_ready() => {
+                    Poll::Ready(Input::End)
+                }
+                input => input,
+            });
+            let shortcut = match input.await {
+                Input::Answered(shortcut) => shortcut,
+                Input::Other => return Pause::ForHyper,
+                Input::End => return Pause::Idle,
             };
-            if !has_input {
-                return drop(socket.shutdown().now_or_never());
+            tokio::select! {
+                biased;
+                sent = shortcut.send(socket, connection) => if sent.is_err() { return Pause::MidReply },
+                () = &mut dismissed => return Pause::MidReply,
             }
         }
     }
 
     async fn serve_http(&self, socket: Socket, connection: &Arc<Connection>) -> (Socket, End) {
         let (activity, may_release_buffers) = (&connection.activity, &AtomicBool::new(true));
+        connection.expects_hits.store(false, Relaxed);
         let service = service_fn(|request: Request<Incoming>| {
             activity.enter(Phase::Working);
             connection.has_unread_body.store(!request.body().is_end_stream(), Relaxed);
@@ -125,7 +157,8 @@ impl<H: Handler> ConnectionTask<H> {
                     Pin::new(&mut http).graceful_shutdown();
                     continue;
                 }
-                match activity.poll_command(context, !is_closing && may_release_buffers.load(Relaxed)) {
+                let may_release_buffers = !is_closing && may_release_buffers.load(Relaxed);
+                match activity.poll_command(context, may_release_buffers, connection.expects_hits.load(Relaxed)) {
                     // hyper may only have yielded, just before it would close the connection.
                     Poll::Ready(Command::ReleaseBuffers) if !has_looked_again => has_looked_again = true,
                     command => return command.map(End::Commanded),

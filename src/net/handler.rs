@@ -8,6 +8,7 @@ use hyper::body::Incoming;
 
 use crate::net::body::Body;
 use crate::net::connection::Connection;
+use crate::net::shortcut::Shortcut;
 use crate::net::transport::Transport;
 
 pub trait Handler: Send + Sync + 'static {
@@ -23,6 +24,11 @@ pub trait Handler: Send + Sync + 'static {
     /// Runs on a new connection before HTTP does.
     fn admit(&self, transport: Transport) -> impl Future<Output = Option<Transport>> + Send {
         async { Some(transport) }
+    }
+
+    /// Answers the request at the start of `input`, if that takes no wait. Otherwise it goes to `handle`.
+    fn shortcut(&self, _input: &[u8], _connection: &Connection) -> Option<Shortcut> {
+        None
     }
 
     fn handle(

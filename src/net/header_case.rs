@@ -57,6 +57,12 @@ pub fn apply<B>(response: &mut Response<B>, is_chunked: bool) {
     *response.extensions_mut() = spellings.with(Extensions::clone);
 }
 
+/// For a name in lower case.
+pub fn spelling_of(name: &[u8]) -> &[u8] {
+    let mut known = COMMON.iter().chain(RARE).map(|known| known.as_bytes());
+    if name.starts_with(b"x-") { name } else { known.find(|known| known.eq_ignore_ascii_case(name)).unwrap_or(name) }
+}
+
 fn spelled(names: &[&str]) -> Extensions {
     let line = |name: &&str| format!("{name}: {}\r\n", if *name == "Transfer-Encoding" { "chunked" } else { "0" });
     let head = format!("GET / HTTP/1.1\r\n{}\r\n", names.iter().map(line).collect::<String>());

@@ -17,6 +17,7 @@ pub mod local_user;
 pub mod memory_budget;
 pub mod request_body;
 pub mod response_body;
+pub mod shortcut;
 pub mod socket;
 pub mod tls;
 pub mod transport;

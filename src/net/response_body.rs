@@ -48,6 +48,20 @@ impl Drop for Placeholder {
     }
 }
 
+impl ResponseData {
+    pub(super) fn of(segment: Segment, connection: &Arc<Connection>) -> Self {
+        match segment {
+            Segment::Memory(bytes) => Self::Memory(bytes),
+            Segment::File(span) => {
+                let (connection, unsent) = (connection.clone(), 0..span.len());
+                let serial = connection.serial.fetch_add(1, Relaxed);
+                connection.spans.lock().push_back((serial, span));
+                Self::Placeholder(Placeholder { connection, serial, unsent })
+            }
+        }
+    }
+}
+
 impl Buf for ResponseData {
     fn remaining(&self) -> usize {
         match self {
@@ -127,17 +141,11 @@ impl http_body::Body for ResponseBody {
                 tracing::warn!(%error, "cutting a reply short");
                 return Poll::Ready(Some(Err(error)));
             }
-            Some(Ok(Segment::Memory(bytes))) => {
-                if bytes.len() > SMALL_PIECE_BYTES {
-                    self.connection.activity.note_reply_holds(bytes.len() * if is_whole { 1 } else { 2 });
+            Some(Ok(segment)) => {
+                if matches!(segment, Segment::Memory(_)) && segment.len() > SMALL_PIECE_BYTES {
+                    self.connection.activity.note_reply_holds(segment.len() * if is_whole { 1 } else { 2 });
                 }
-                ResponseData::Memory(bytes)
-            }
-            Some(Ok(Segment::File(span))) => {
-                let (connection, unsent) = (self.connection.clone(), 0..span.len());
-                let serial = connection.serial.fetch_add(1, Relaxed);
-                connection.spans.lock().push_back((serial, span));
-                ResponseData::Placeholder(Placeholder { connection, serial, unsent })
+                ResponseData::of(segment, &self.connection)
             }
         };
         self.unsent = self.unsent.map(|unsent| unsent.saturating_sub(data.remaining() as u64));

@@ -11,7 +11,7 @@ use bytes::{Buf, Bytes};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use rustix::net::{SendAncillaryBuffer, SendFlags};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 use crate::disk::{CHUNK_BYTES, FileError};
@@ -59,16 +59,20 @@ impl Socket {
 
     /// Copies them, so that the buffer which they are in can go.
     pub fn put_back(&mut self, bytes: &[u8]) {
-        self.unread = [bytes, &self.unread].concat().into();
+        if !bytes.is_empty() {
+            self.unread = [bytes, &self.unread].concat().into();
+        }
     }
 
-    /// Waits without a buffer. False if the client has gone.
-    pub async fn await_input(&mut self) -> bool {
-        let mut first = [0];
-        if self.unread.is_empty() && matches!(self.transport.stream().read(&mut first).await, Ok(1)) {
-            self.put_back(&first);
+    /// Reads without counting the bytes against the connection, which happens if hyper gets them.
+    pub fn poll_uncounted(&mut self, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if self.unread.is_empty() {
+            return self.transport.stream().poll_read(context, buffer);
         }
-        !self.unread.is_empty()
+        let count = self.unread.len().min(buffer.remaining());
+        buffer.put_slice(&self.unread[..count]);
+        self.unread = self.unread.slice(count..);
+        Poll::Ready(Ok(()))
     }
 
     pub async fn discard_input(&mut self) -> io::Result<()> {
@@ -200,13 +204,7 @@ impl AsyncRead for Socket {
             return Poll::Pending;
         }
         let before = buffer.filled().len();
-        if self.unread.is_empty() {
-            ready!(self.transport.stream().poll_read(context, buffer))?;
-        } else {
-            let count = self.unread.len().min(buffer.remaining());
-            buffer.put_slice(&self.unread[..count]);
-            self.unread = self.unread.slice(count..);
-        }
+        ready!(self.poll_uncounted(context, buffer))?;
         let count = buffer.filled().len() - before;
         self.is_dismissed = count > 0 && !self.connection.activity.note_received(count);
         Poll::Ready(Ok(()))

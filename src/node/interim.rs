@@ -13,6 +13,7 @@ use crate::api::reply::text;
 use crate::api::{Proxy, control};
 use crate::config::{Rule, Rules};
 use crate::metadata::change::Change;
+use crate::net::shortcut::Shortcut;
 use crate::net::{Body, Connection, Handler, error_reply};
 use crate::s3::{HeadersExt, S3Error, Target, bucket_in_host};
 use crate::staging::store::UploadId;
@@ -55,6 +56,11 @@ pub struct InterimProxy(pub Interim, pub Arc<Proxy>);
 
 impl Handler for InterimProxy {
     const IS_COUNTED: bool = true;
+
+    /// Its connections outlast the take-over.
+    fn shortcut(&self, input: &[u8], connection: &Connection) -> Option<Shortcut> {
+        self.0.real.borrow().as_ref()?.shortcut(input, connection)
+    }
 
     async fn handle(&self, request: Request<Incoming>, connection: &Arc<Connection>) -> Response<Body> {
         let Self(interim, own) = self;

@@ -232,6 +232,7 @@ impl Node {
         if let Some(watcher) = self.node_watcher {
             watcher.finish().await;
         }
+        self.proxy.sources.cache.close().await;
         access_log::drain().await;
         self.admin.closing().cancel();
         anyhow::ensure!(

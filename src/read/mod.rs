@@ -154,7 +154,8 @@ impl Reader {
             checksums.add_to(response.headers_mut());
         }
         if call.method == Method::HEAD || range.is_empty() {
-            let is_cached = if info.size == 0 { was_known } else { fetcher.holds_start(&info) };
+            let first = || Block::at(key.object, &info, Grain::Block, 0);
+            let is_cached = if info.size == 0 { was_known } else { self.sources.cache.holds(&first()) };
             if options.loads_object && !Box::pin(load::whole_object(&fetcher, &info)).await {
                 return Ok(Outcome::Bypass(Bypass::NotLoaded));
             }
@@ -163,11 +164,8 @@ impl Reader {
         if options.range.is_some() && options.cache_mode.may_fill() {
             prefetch::follow_sequential_read(&self.sources, key.object, &info, &range, || fetcher.clone());
         }
-        let block = Block::at(key.object, &info, Grain::Block, range.start);
-        let held = block.range();
         if opening.is_none()
-            && range.end <= held.end
-            && let Some(segment) = self.sources.cache.try_get(&block, range.start - held.start..range.end - held.start)
+            && let Some(segment) = self.sources.cache.try_get_range(key.object, &info, &range)
         {
             CacheStatus::Hit.count_bytes(segment.len());
             return Ok(Outcome::Served(response.map(|_| Body::new(segment, None)), CacheStatus::Hit));

@@ -91,6 +91,15 @@ impl PrefixPrefetcher {
         Ok(response)
     }
 
+    /// Notes a hit. False if it would start a job, and so must go through `follow`.
+    pub fn try_note_read(&self, caller: u128, object: &Target, bytes: usize) -> bool {
+        let listed = (!self.listed.is_empty()).then(|| self.listed.showing(caller, &object.bucket, &object.key));
+        listed.flatten().is_none_or(|listed| {
+            let is_running = listed.after.try_lock().is_err();
+            is_running.then(|| listed.note_read(bytes as u64)).is_some()
+        })
+    }
+
     /// `None` if this node loads its own share.
     pub async fn answer_peer(&self, Offer { listing, objects }: Offer) -> Option<Vec<Vacancy>> {
         match self.listed.is_being_read(&listing, READING_SECONDS) {

@@ -53,6 +53,6 @@ pub fn pins(request: &HeaderMap, etag: &str) -> bool {
     request.text(IF_MATCH).is_some_and(|given| names_exactly(given, etag))
 }
 
-fn names_exactly(given: &str, etag: &str) -> bool {
+pub fn names_exactly(given: &str, etag: &str) -> bool {
     given == etag || given == etag.trim_matches('"')
 }

@@ -11,6 +11,7 @@ pub mod headers;
 pub mod listing;
 pub mod multipart;
 pub mod operation;
+pub mod plain_read;
 pub mod range;
 pub mod reply;
 pub mod sigv4;

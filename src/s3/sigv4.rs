@@ -99,7 +99,12 @@ impl SigningKey {
         Signature(mac.finalize().into_bytes().into())
     }
 
-    pub fn sign_request(&self, stamp: &str, scope: &str, request: &Canonical<'_>) -> Signature {
+    pub fn sign_request(
+        &self,
+        stamp: &str,
+        scope: &str,
+        request: &Canonical<'_, impl HeaderValues + ?Sized>,
+    ) -> Signature {
         self.sign(&[ALGORITHM.as_bytes(), stamp.as_bytes(), scope.as_bytes(), &to_hex(&request.hash())])
     }
 }
@@ -129,21 +134,39 @@ fn to_hex(digest: &[u8; 32]) -> [u8; 64] {
     hex
 }
 
+pub trait HeaderValues {
+    /// `name` is in lower case.
+    fn values(&self, name: &str) -> impl Iterator<Item = &[u8]>;
+}
+
+impl HeaderValues for HeaderMap {
+    fn values(&self, name: &str) -> impl Iterator<Item = &[u8]> {
+        self.get_all(name).into_iter().map(http::HeaderValue::as_bytes)
+    }
+}
+
 /// The parts of a request that a signature covers.
-#[derive(Clone, Copy)]
-pub struct Canonical<'a> {
+pub struct Canonical<'a, H: ?Sized = HeaderMap> {
     pub method: &'a str,
     /// Percent-encoded once, and not normalised.
     pub path: &'a str,
     pub query: &'a str,
     pub host: &'a str,
-    pub headers: &'a HeaderMap,
+    pub headers: &'a H,
     /// Lower-case names, joined by semicolons.
     pub signed_headers: &'a str,
     pub payload_hash: &'a str,
 }
 
-impl Canonical<'_> {
+impl<H: ?Sized> Clone for Canonical<'_, H> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<H: ?Sized> Copy for Canonical<'_, H> {}
+
+impl<H: HeaderValues + ?Sized> Canonical<'_, H> {
     fn hash(&self) -> [u8; 32] {
         let mut text = Vec::with_capacity(512);
         for line in [self.method, self.path, self.query] {
@@ -156,9 +179,9 @@ impl Canonical<'_> {
             if name == "host" {
                 text.extend_from_slice(self.host.as_bytes());
             } else {
-                for (at, value) in self.headers.get_all(name).iter().enumerate() {
+                for (at, value) in self.headers.values(name).enumerate() {
                     text.extend((at > 0).then_some(b','));
-                    push_with_single_spaces(&mut text, value.as_bytes());
+                    push_with_single_spaces(&mut text, value);
                 }
             }
             text.push(b'\n');

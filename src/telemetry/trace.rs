@@ -21,10 +21,14 @@ impl RequestId {
             let mut bytes = [0; 8];
             hex::decode_to_slice(id.as_bytes(), &mut bytes).ok().map(|()| u64::from_be_bytes(bytes))
         });
-        Self(given.unwrap_or_else(|| fastrand::u64(..)))
+        given.map_or_else(Self::random, Self)
     }
 
-    fn digits(self) -> [u8; 16] {
+    pub fn random() -> Self {
+        Self(fastrand::u64(..))
+    }
+
+    pub fn digits(self) -> [u8; 16] {
         std::array::from_fn(|place| b"0123456789ABCDEF"[(self.0 >> (60 - 4 * place)) as usize & 15])
     }
 

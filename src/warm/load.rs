@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use crate::auth::S3Request;
-use crate::cache::{BLOCK_BYTES, Block, BlockKey, Grain, ObjectId};
+use crate::cache::{BLOCK_BYTES, Block, BlockKey, Grain, MAX_PACKED_BYTES, ObjectId};
 use crate::cluster::rpc::route;
 use crate::cluster::view::Member;
 use crate::cluster::{OLD_PEER, Peer, View, call_each};
@@ -111,11 +111,11 @@ impl Job {
         while let Some(found) = findings.try_next().await.map_err(|error| listing_refusal(&self.prefix, &error))? {
             has_any = true;
             let Some((object, size)) = self.count_found(found) else { continue };
-            let record_cost = if is_recorded { Block::cost_of(USUAL_RECORD_BYTES) } else { 0 };
+            let record_cost = if is_recorded { Block::packed_cost(USUAL_RECORD_BYTES) } else { 0 };
+            let cost_of = if size <= MAX_PACKED_BYTES { Block::packed_cost } else { Block::file_cost };
             for offset in (0..size).step_by(BLOCK_BYTES as usize) {
                 let holder = smallest.unwrap_or_else(|| view.owner(BlockKey::at(object, Grain::Block, offset).place()));
-                shares[holder] +=
-                    Block::cost_of(BLOCK_BYTES.min(size - offset)) + if offset == 0 { record_cost } else { 0 };
+                shares[holder] += cost_of(BLOCK_BYTES.min(size - offset)) + if offset == 0 { record_cost } else { 0 };
                 if shares[holder] > spaces[holder] {
                     let message = format!(
                         "{} does not fit in the cache. It holds at least {}, and the share of node {} is more than the \

@@ -1,6 +1,5 @@
 //! Whether the node that is never killed gives back what it takes.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::ensure;
@@ -35,10 +34,14 @@ pub async fn check_at_rest(world: World, at_start: usize) -> Result<()> {
     given_back.with_context(|| format!("a leak: node {SURVIVOR} holds {:?}", held()))
 }
 
-/// What the node has open, but for the one descriptor that it may keep for each cached block.
+/// What the node has open, but for the one descriptor that it may keep for each file of its cache.
 pub fn descriptors(node: &Node) -> Result<Vec<PathBuf>> {
-    let mut blocks: BTreeSet<_> = node.block_files().into_iter().collect();
-    Ok(node.process.open_files()?.into_iter().filter(|file| !blocks.remove(file)).collect())
+    let is_cached = |file: &PathBuf| file.iter().any(|folder| folder == "blocks" || folder == "segments");
+    let mut allowed: Vec<_> = node.files().into_iter().filter(is_cached).collect();
+    // One that is being appended to may be open for its readers too.
+    allowed.extend(allowed.clone().into_iter().filter(|file| file.extension().is_some_and(|it| it == "data")));
+    let mut take = |file: &PathBuf| allowed.iter().position(|it| it == file).map(|at| allowed.swap_remove(at));
+    Ok(node.process.open_files()?.into_iter().filter(|file| take(file).is_none()).collect())
 }
 
 /// The caches fill throughout a run of a minute, which adds 20 to 40 %. In a long run they are full after a quarter.

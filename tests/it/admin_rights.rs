@@ -51,7 +51,7 @@ async fn another_user_changes_and_learns_only_what_its_keys_may_list() -> Result
             assert!(refusal.contains("403") && !refusal.contains("objects"), "{refusal}");
         }
     }
-    assert_eq!((node.metric(PINNED, &[]).await?, pool.block_files()), (pinned, 7));
+    assert_eq!((node.metric(PINNED, &[]).await?, pool.blocks()), (pinned, 7));
     for words in [&["status"][..], &["status", "--json"], &["status", "--cluster", "--json"], &["flush"]] {
         let shown = run_as(STRANGER, node, None, words).await?.unwrap();
         assert!(!shown.contains("private"), "{shown}");
@@ -61,7 +61,7 @@ async fn another_user_changes_and_learns_only_what_its_keys_may_list() -> Result
     run_as(STRANGER, node, Some("alice"), &["flush", "s3://data/private/"]).await?.unwrap();
     let said = run_as(STRANGER, node, Some("alice"), &["evict", "s3://data/private/"]).await?.unwrap();
     assert!(said.starts_with("evicted 7 objects"), "{said}");
-    assert_eq!((node.metric(PINNED, &[]).await?, pool.block_files()), (0.0, 0));
+    assert_eq!((node.metric(PINNED, &[]).await?, pool.blocks()), (0.0, 0));
     Ok(())
 }
 
@@ -74,6 +74,6 @@ async fn the_nodes_own_user_needs_no_keys() -> Result<()> {
     rig.put_warm("data/k", KIB).await?;
     run_as(STRANGER, &rig.node, None, &["evict", "s3://data/"]).await?.unwrap_err();
     run_as(65_534, &rig.node, None, &["evict", "s3://data/"]).await?.unwrap();
-    assert!(rig.node.block_files().is_empty());
+    assert!(rig.node.blocks().is_empty());
     Ok(())
 }

@@ -37,7 +37,7 @@ async fn a_cold_read_streams_and_its_fill_outlives_the_reader() -> Result<()> {
     rig.store.fail(1, Fault::HoldBody(MIB, gate.clone()), on("GET", "data/k"));
     abandon(&rig.via, rig.via.get("data/k")).await?;
     rig.node.until_zero("nearside_connections").await?;
-    assert_eq!(rig.node.block_files().len(), 0);
+    assert_eq!(rig.node.blocks().len(), 0);
     gate.open();
     rig.node.settle().await?;
     rig.via.get("data/k").await?.holds(&data).source("hit");

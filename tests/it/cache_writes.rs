@@ -73,7 +73,7 @@ async fn parts_of_any_size_and_order_are_cached_as_the_complete_names_them() -> 
     store.fail(1, Fault::ErrorIn200, on("POST", "data/k"));
     upload.complete().await?.is_error(200, "InternalError");
     node.settle().await?;
-    assert!(node.block_files().is_empty());
+    assert!(node.blocks().is_empty());
     let gate = Gate::default();
     store.fail(1, Fault::SpacesUntil(gate.clone()), on("POST", "data/k"));
     let complete = begin(upload.complete());
@@ -115,7 +115,7 @@ async fn parts_through_several_nodes_end_up_at_their_blocks_owners() -> Result<(
     upload.complete().await?.is(200);
     aborted.by(&pool.via(2), "data/a").request(Method::DELETE).await?.is(204);
     pool.settle().await?;
-    assert_eq!(pool.block_files(), 3);
+    assert_eq!(pool.blocks(), 3);
     for node in &pool.nodes {
         until_no_spool(node).await?;
         assert_eq!(fetched(&pool.store, node, "data/k", &data).await?, 0);
@@ -130,7 +130,7 @@ async fn a_write_that_fails_or_is_replaced_leaves_nothing() -> Result<()> {
     let assert_empty = async || {
         node.settle().await?;
         until_no_spool(&node).await?;
-        until("no block is left", async || Ok(node.block_files().is_empty())).await
+        until("no block is left", async || Ok(node.blocks().is_empty())).await
     };
     store.put("data/k", other.clone());
     via.put("data/k", data.clone()).header("if-none-match", "*").await?.is(412);
@@ -186,7 +186,7 @@ async fn encrypted_objects_never_lie_on_disk_in_the_clear() -> Result<()> {
     upload.complete().await?.is(200);
     node.settle().await?;
     until_no_spool(&node).await?;
-    assert!(node.block_files().is_empty());
+    assert!(node.blocks().is_empty());
 
     let Rig { node, store, via, .. } = rig_with(|setup| setup.edit = with_encrypted_disk).await?;
     via.put("data/kms", data.clone()).header(kms.0, kms.1).await?.is(200);
@@ -249,6 +249,6 @@ async fn it_is_on_under_a_stage_for_all_that_goes_through() -> Result<()> {
     node.client("admin").put("data/staged", small).await?.is(200);
     node.flush().await?;
     node.settle().await?;
-    assert!(node.block_files().is_empty());
+    assert!(node.blocks().is_empty());
     Ok(())
 }

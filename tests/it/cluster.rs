@@ -80,10 +80,10 @@ async fn a_long_cold_read_has_the_owners_fetch_ahead() -> Result<()> {
 async fn a_small_cold_range_and_no_cache_fetch_little_at_the_owner() -> Result<()> {
     let pool = Pool::of(2).await?;
     let (path, data) = pool.put_owned_by(0, BLOCK).await?;
-    let files = pool.block_files();
+    let files = pool.blocks();
     let uncached = pool.via(1).get(&path).range("10-19").header("cache-control", "no-cache");
     uncached.await?.holds(&data[10..20]);
-    assert_eq!((pool.store.bytes_sent(), pool.block_files()), (10, files));
+    assert_eq!((pool.store.bytes_sent(), pool.blocks()), (10, files));
     pool.via(1).get(&path).range("-8").await?.holds(&data[BLOCK - 8..]);
     assert!(pool.store.bytes_sent() < MIB as u64);
     Ok(())
@@ -170,10 +170,7 @@ async fn a_block_damaged_at_its_owner_is_fetched_again() -> Result<()> {
     let (path, data) = pool.put_owned_by(0, MIB).await?;
     pool.via(0).get(&path).await?.holds(&data);
     pool.settle().await?;
-    for file in pool.nodes[0].block_files() {
-        let file = std::fs::File::options().write(true).open(file)?;
-        std::os::unix::fs::FileExt::write_all_at(&file, b"damage", 3)?;
-    }
+    pool.nodes[0].blocks().iter().try_for_each(|block| block.flip(3))?;
     pool.via(1).get(&path).await?.holds(&data);
     assert_eq!(pool.nodes[0].metric("nearside_cache_damaged_blocks_total", &[]).await?, 1.0);
     Ok(())
@@ -215,7 +212,7 @@ async fn nodes_pool_only_within_their_zone() -> Result<()> {
     let pool = Pool::begin(2, |index, setup| setup.tables += &format!("zone = \"zone-{index}\"\n")).await?;
     until_peers(&pool.nodes[0], "apart", 1).await?;
     read_all(&pool.via(0), &pool.put_many("data/k", 30, KIB), 0).await?;
-    assert_eq!(pool.nodes[1].block_files().len(), 0);
+    assert_eq!(pool.nodes[1].blocks().len(), 0);
     Ok(())
 }
 
@@ -224,7 +221,7 @@ async fn shares_follow_cache_sizes_and_copies_stay_spare_across_a_restart() -> R
     let mut pool = Pool::set_up(2, |index, setup| setup.cache_size = ["1GiB", "4GiB"][index]).await?;
     read_all(&pool.via(0), &pool.put_many("data/k", 200, KIB), 0).await?;
     pool.settle().await?;
-    let owned_by_larger = pool.nodes[1].block_files().len();
+    let owned_by_larger = pool.nodes[1].blocks().len();
     assert!((125..195).contains(&owned_by_larger), "{owned_by_larger}");
     let spare = pool.nodes[0].metric("nearside_cache_spare_bytes", &[]).await?;
     pool.nodes[0].restart().await?;

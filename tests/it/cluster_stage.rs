@@ -26,7 +26,7 @@ async fn a_pending_write_is_read_and_flushed_through_any_node_and_then_found_in_
     assert_eq!(other.get("data").query("list-type", 2).await?.element("Size")?, data.len().to_string());
     nodes[1].client("bob").get("data/k").await?.is_error(403, "AccessDenied");
     // The owners have the blocks before the move ends, so there is no moment at which they must come from the origin.
-    let cached = || nodes.iter().map(|node| node.block_files().len()).sum::<usize>();
+    let cached = || nodes.iter().map(|node| node.blocks().len()).sum::<usize>();
     until("the owners have the blocks", async || Ok(cached() == 3)).await?;
     assert!(site.is_pointer("data/k"));
     for node in &nodes {
@@ -68,7 +68,7 @@ async fn a_reader_who_finds_the_pointer_keeps_no_block_from_its_owner() -> Resul
         until("the move has begun", async || Ok(moves.arrivals() == count)).await?;
         reads.open();
         futures_util::future::try_join_all(readers).await?;
-        let cached = || nodes.iter().map(|node| node.block_files().len()).sum::<usize>();
+        let cached = || nodes.iter().map(|node| node.blocks().len()).sum::<usize>();
         until("the owner has the block", async || Ok(cached() == count)).await?;
     }
     Ok(())

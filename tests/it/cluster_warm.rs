@@ -35,14 +35,14 @@ async fn warm_loads_each_block_once_as_the_caller_and_evict_drops_it_everywhere(
     assert_eq!(pool.run(0, "alice", &["warm", "s3://data/set/"]).await?.unwrap(), "loaded 41 objects, 16.04 MiB\n");
     assert!(pool.store.requests().iter().all(|request| request.access_key.as_deref() == Some("alice")));
     pool.settle().await?;
-    assert_eq!(pool.block_files(), 43);
-    assert!(pool.nodes.iter().all(|node| !node.block_files().is_empty()));
+    assert_eq!(pool.blocks(), 43);
+    assert!(pool.nodes.iter().all(|node| !node.blocks().is_empty()));
     read_without_the_origin(&pool, 1, &objects).await?;
 
     warm(&pool.via(0), "other").await?.is(200);
     pool.settle().await?;
     assert!(pool.run(2, "bob", &["evict", "s3://data/set/"]).await?.unwrap().starts_with("evicted 41 objects"));
-    assert_eq!(pool.block_files(), 1);
+    assert_eq!(pool.blocks(), 1);
     pool.via(1).get("data/set/small0").await?.source("miss");
     read_without_the_origin(&pool, 1, &outside).await
 }
@@ -63,7 +63,7 @@ async fn a_job_warms_on_the_s3_port_only_what_it_may_list_and_read() -> Result<(
     assert_eq!((&last["done_bytes"], &last["failed"]), (&(3 * KIB).into(), &1.into()));
     assert!(last["failures"][0].as_str().is_some_and(|failure| failure.contains("data/set/closed0")), "{last}");
     pool.settle().await?;
-    assert_eq!(pool.block_files(), 3);
+    assert_eq!(pool.blocks(), 3);
     Ok(())
 }
 
@@ -73,7 +73,7 @@ async fn a_prefix_that_cannot_fit_is_refused_before_anything_is_fetched() -> Res
     pool.put_many("data/first/", 72, 128 * KIB);
     pool.put_many("data/second/", 72, 128 * KIB);
     assert!(pool.run(0, "admin", &["warm", "s3://data/"]).await?.unwrap_err().contains("does not fit"));
-    assert_eq!(pool.block_files(), 0);
+    assert_eq!(pool.blocks(), 0);
     pool.put_many("data/first/", 72, 100 * KIB);
     for _ in 0..2 {
         pool.run(0, "admin", &["warm", "s3://data/first/", "--pin"]).await?.unwrap();
@@ -131,7 +131,7 @@ async fn warm_loads_a_requester_pays_bucket_for_a_caller_who_accepts_the_charges
     assert!(pool.run(0, "admin", &["warm", "s3://data/b/"]).await?.unwrap_err().contains("403"));
     pool.run(0, "admin", &["warm", "s3://data/b/", "--request-payer"]).await?.unwrap();
     pool.settle().await?;
-    assert_eq!(pool.block_files(), 16);
+    assert_eq!(pool.blocks(), 16);
     Ok(())
 }
 
@@ -149,7 +149,7 @@ async fn a_head_that_pre_stages_loads_into_the_owners() -> Result<()> {
     let pool = Pool::set_up(3, |index, setup| setup.cache_dirs.truncate(index)).await?;
     let objects = pool.put_many("data/k", 1, 2 * BLOCK + 1);
     pool.via(0).head("data/k0").range("0-0").await?.is(206);
-    assert_eq!(pool.block_files(), 3);
+    assert_eq!(pool.blocks(), 3);
     read_without_the_origin(&pool, 0, &objects).await
 }
 
@@ -192,7 +192,7 @@ async fn everywhere_puts_a_copy_on_each_node_for_one_fetch_in_each_zone() -> Res
     pool.nodes[1].restart().await?;
     pool.nodes[1].until_zero("nearside_cache_scanning").await?;
     for node in &pool.nodes {
-        assert_eq!(node.block_files().len(), 8);
+        assert_eq!(node.blocks().len(), 8);
         assert!(node.metric(PINNED, &[]).await? > (2 * BLOCK) as f64);
         for (path, data) in &objects {
             node.client("admin").get(path).await?.holds(data).source("hit");
@@ -204,7 +204,7 @@ async fn everywhere_puts_a_copy_on_each_node_for_one_fetch_in_each_zone() -> Res
     evict(pool.nodes[2].client("bob")).await?.is_error(403, "AccessDenied");
     until_peers(&pool.nodes[2], "pooled", 2).await?;
     assert_eq!(last_line(&evict(pool.via(2)).await?)?["failed"], 0);
-    assert_eq!((pool.block_files(), pool.sum(PINNED, &[]).await?), (0, 0.0));
+    assert_eq!((pool.blocks(), pool.sum(PINNED, &[]).await?), (0, 0.0));
 
     pool.nodes[2].process.kill()?;
     let complaint = pool.run(0, "admin", &["warm", "s3://data/model/0", "--everywhere"]).await?.unwrap_err();
@@ -218,7 +218,7 @@ async fn everywhere_needs_room_for_all_of_it_on_the_smallest_node() -> Result<()
     pool.put_many("data/model/", 9, MIB);
     let complaint = pool.run(0, "admin", &["warm", "s3://data/model/", "--everywhere"]).await?.unwrap_err();
     assert!(complaint.contains("does not fit") && complaint.contains("node-1"), "{complaint}");
-    assert_eq!(pool.block_files(), 0);
+    assert_eq!(pool.blocks(), 0);
     Ok(())
 }
 
@@ -235,9 +235,9 @@ async fn a_file_names_exactly_what_is_loaded() -> Result<()> {
     pool.put_many("data/set/[*] a+é", 1, 10);
     let typed = "\u{feff}# shards\r\n\r\n s3://data/set/1 \r\n\"s3a://data/set/[*] a+é0\"\r\ns3://data/set/sub\rs3://data/set/1";
     let said = warm_list(&pool, typed, &["--pin"]).await?.unwrap();
-    assert_eq!((&*said, pool.block_files()), ("loaded and pinned 4 objects under s3://data/set/, 40 B\n", 4));
+    assert_eq!((&*said, pool.blocks()), ("loaded and pinned 4 objects under s3://data/set/, 40 B\n", 4));
     pool.run(0, "admin", &["evict", "s3://data/set/"]).await?.unwrap();
-    assert_eq!((pool.block_files(), pool.sum(PINNED, &[]).await?), (0, 0.0));
+    assert_eq!((pool.blocks(), pool.sum(PINNED, &[]).await?), (0, 0.0));
 
     pool.store.reset_counts();
     let keys: String = (100..200).map(|index| format!("./{index}\n")).collect();
@@ -269,8 +269,8 @@ async fn a_list_needs_the_right_to_read_and_a_pin_the_right_to_list() -> Result<
     pool.nodes[0].setup.write("list", &format!("{names}closed/0"));
     let words = ["warm", "s3://data/", "--from-file", "list", "--pin"];
     assert!(pool.run(0, "alice", &words).await?.unwrap_err().contains("403 Forbidden: cannot list"));
-    assert_eq!(pool.block_files(), 0);
+    assert_eq!(pool.blocks(), 0);
     assert!(pool.run(0, "alice", &words[..4]).await?.unwrap_err().contains("closed/0: the store answered 403"));
-    assert_eq!(pool.block_files(), 40);
+    assert_eq!(pool.blocks(), 40);
     Ok(())
 }

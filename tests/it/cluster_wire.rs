@@ -235,9 +235,9 @@ async fn flipped_staged_data_reaches_nobody(more: &str) -> Result<()> {
     }
 
     pool.settle().await?;
-    let blocks = pool.block_files();
+    let blocks = pool.blocks();
     holder.put("data/staged/pending", data.clone()).await?.is(200);
-    until("the next data on the link is the read's", async || Ok(pool.block_files() > blocks)).await?;
+    until("the next data on the link is the read's", async || Ok(pool.blocks() > blocks)).await?;
     other.get("data/staged/pending").await?.holds(&data).source("staged");
     relay.flipping(Flip::InData, other.get("data/staged/pending")).await?.holds(&data);
     Ok(())

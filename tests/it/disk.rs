@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Write;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 
 use futures_util::future::try_join_all;
 
@@ -85,8 +85,10 @@ async fn the_cache_survives_a_crash(io: &'static str) -> Result<()> {
 
 async fn many_entries_do_not_hold_up_the_start(io: &'static str) -> Result<()> {
     let mut rig = rig_on(io, |_| {}).await?;
-    let objects: Vec<_> =
-        (0..300).map(|index| format!("data/{index}")).map(|path| (rig.put(&path, 500), path)).collect();
+    let objects: Vec<_> = (0..300)
+        .map(|index| (format!("data/{index}"), if index == 0 { 2 * MIB } else { 500 }))
+        .map(|(path, size)| (rig.put(&path, size), path))
+        .collect();
     let read_all = async |client: &Client| {
         let mut connection = client.connect().await?;
         for (data, path) in &objects {
@@ -144,35 +146,38 @@ async fn checked_bytes_leave_by_sendfile(io: &'static str) -> Result<()> {
 }
 
 async fn a_flipped_byte_is_never_sent(io: &'static str) -> Result<()> {
-    let rig = rig_on(io, |setup| setup.tables += FOREVER).await?;
-    let data = rig.put("data/k", 2 * MIB);
-    let reads = [(MIB + 3, MIB..MIB + 8), (0, 0..data.len()), (data.len() - 1, 0..data.len())];
-    for (round, (at, range)) in reads.into_iter().enumerate() {
-        rig.warm("data/k").await?;
-        // After this read the bytes count as checked and are in the page cache.
-        rig.via.get("data/k").await?.holds(&data).source("hit");
-        for file in rig.node.block_files().iter().filter(|file| file.metadata().unwrap().len() >= data.len() as u64) {
-            fs::File::options().write(true).open(file)?.write_all_at(&[!data[at]], at as u64)?;
+    // A file of its own, an entry that one read checks, and one that takes two.
+    for size in [2 * MIB, 100 * KIB, MIB] {
+        let rig = rig_on(io, |setup| setup.tables += FOREVER).await?;
+        let data = rig.put("data/k", size);
+        let reads = [(size / 2 + 3, size / 2..size / 2 + 8), (0, 0..size), (size - 1, 0..size)];
+        for (round, (at, range)) in reads.into_iter().enumerate() {
+            rig.warm("data/k").await?;
+            // After this read the bytes count as checked and are in the page cache.
+            rig.via.get("data/k").await?.holds(&data).source("hit");
+            let whole = || rig.node.blocks().into_iter().filter(|it| it.extent.end - it.extent.start > size as u64);
+            until("no dead copy is left", async || Ok(whole().count() == 1)).await?;
+            whole().try_for_each(|block| block.flip(at))?;
+            rig.via.get("data/k").range(format!("{}-{}", range.start, range.end - 1)).await?.holds(&data[range]);
+            assert_eq!(rig.node.metric("nearside_cache_damaged_blocks_total", &[]).await?, round as f64 + 1.0);
+            rig.node.settle().await?;
         }
-        rig.via.get("data/k").range(format!("{}-{}", range.start, range.end - 1)).await?.holds(&data[range]);
-        assert_eq!(rig.node.metric("nearside_cache_damaged_blocks_total", &[]).await?, round as f64 + 1.0);
-        rig.node.settle().await?;
     }
     Ok(())
 }
 
 async fn a_damaged_or_misplaced_file_is_never_sent(io: &'static str) -> Result<()> {
     let mut rig = rig_on(io, |_| {}).await?;
-    const SIZE: usize = 100 * KIB;
+    const SIZE: usize = MIB + 1;
     rig.put_warm("data/other", SIZE).await?;
-    let other_file = rig.node.block_files().remove(0);
+    let other_file = rig.node.blocks().remove(0).file;
     let other_block = fs::read(&other_file)?;
     let data = rig.put_warm("data/k", SIZE).await?;
-    let file = rig.node.block_files().into_iter().find(|file| *file != other_file).context("no block file")?;
+    let file = rig.node.blocks().into_iter().map(|it| it.file).find(|it| *it != other_file).context("no block file")?;
     let block = fs::read(&file)?;
     let flipped = |at: usize| [&block[..at], &[!block[at]], &block[at + 1..]].concat();
     let whole_files = [other_block, Vec::new(), vec![0; block.len()], block[..SIZE / 2].to_vec(), block[1..].to_vec()];
-    for damaged in whole_files.into_iter().chain((SIZE..block.len()).step_by(7).map(flipped)) {
+    for damaged in whole_files.into_iter().chain((SIZE..block.len()).step_by(11).map(flipped)) {
         fs::write(&file, damaged)?;
         rig.via.get("data/k").await?.holds(&data);
         rig.node.settle().await?;
@@ -201,8 +206,8 @@ async fn blocks_spread_over_all_folders(io: &'static str) -> Result<()> {
     for path in &paths {
         rig.put_warm(path, 40 * KIB).await?;
     }
-    let files = rig.node.block_files();
-    assert!(rig.node.setup.cache_dirs.iter().all(|dir| files.iter().any(|file| file.starts_with(dir))));
+    let files = rig.node.blocks();
+    assert!(rig.node.setup.cache_dirs.iter().all(|dir| files.iter().any(|it| it.file.starts_with(dir))));
     restart_and_scan(&mut rig).await?;
     for path in &paths {
         rig.via.get(path).await?.holds(rig.store.data(path).unwrap()).source("hit");
@@ -240,7 +245,7 @@ async fn a_full_disk_leaves_reads_to_the_origin(io: &'static str) -> Result<()> 
         rig.via.get("data/k").await?.holds(&data).source("miss");
         rig.node.settle().await?;
     }
-    assert_eq!(rig.node.block_files().len(), 0);
+    assert_eq!(rig.node.blocks().len(), 0);
     rig.node.set("disk_full", 0).await?;
     rig.node.set("clock_offset_s", 600).await?;
     until_cached_again(&rig, "data/k", &data).await

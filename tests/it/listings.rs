@@ -238,15 +238,11 @@ async fn pages_beyond_memory_come_from_the_disk_and_a_damaged_one_from_the_origi
     let rig = rig.await?;
     put_keys(&rig.store, 2500);
     let expected = etags(&rig.via, "").await?;
-    until("the pages are stored", async || Ok(rig.node.block_files().len() == 3)).await?;
+    until("the pages are stored", async || Ok(rig.node.blocks().len() == 3)).await?;
     rig.node.settle().await?;
     rig.store.reset_counts();
     assert_eq!((etags(&rig.via, "").await?, pages_sent(&rig.store)), (expected.clone(), 0));
-    for file in rig.node.block_files() {
-        let mut bytes = std::fs::read(&file)?;
-        bytes[1000] ^= 1;
-        std::fs::write(file, bytes)?;
-    }
+    rig.node.blocks().iter().try_for_each(|page| page.flip(1000))?;
     assert_eq!(etags(&rig.via, "").await?, expected);
     assert!(pages_sent(&rig.store) >= 2);
     Ok(())
@@ -276,7 +272,7 @@ async fn stale_if_error_covers_a_restart_but_no_stranger_and_no_known_write() ->
     let expected = etags(&rig.via, "set/").await?;
     etags(&rig.via, "other/").await?;
     rig.via.put("data/other/k", "").await?.is(200);
-    until("the page is stored", async || Ok(rig.node.block_files().len() == 1)).await?;
+    until("the page is stored", async || Ok(rig.node.blocks().len() == 1)).await?;
     rig.node.process.terminate()?;
     rig.node.process.exit().await?;
     origin_goes_down(&rig.store);
@@ -319,7 +315,7 @@ async fn a_refusal_ends_a_callers_listings_on_every_node_and_for_good() -> Resul
     for (node, user) in pool.nodes.iter().flat_map(|node| [(node, "admin"), (node, "alice")]) {
         assert_eq!(status(node, user).await?, 200);
     }
-    until("the pages are stored", async || Ok(pool.block_files() == 2)).await?;
+    until("the pages are stored", async || Ok(pool.blocks() == 2)).await?;
     may_list(&pool.store, "alice", None);
     list(&pool.nodes[0].client("alice"), &[V2, ("prefix", "another")]).await?.is(403);
     origin_goes_down(&pool.store);

@@ -220,7 +220,7 @@ async fn bytes_under_a_weak_etag_never_pass_for_the_validated_version() -> Resul
         }
     });
     node.client("admin").get("data/k").range("-3").await?.holds("new").has("etag", "W/\"new\"").source("bypass");
-    assert!(node.block_files().is_empty());
+    assert!(node.blocks().is_empty());
     Ok(())
 }
 

@@ -101,7 +101,7 @@ async fn it_displaces_nothing() -> Result<()> {
     via.get("data/set/9").await?.is(200);
     rest(&pool).await?;
     // The folders take a MiB, and each block a little more.
-    assert_eq!((pool.block_files(), object_gets(&pool).len()), (14, 14));
+    assert_eq!((pool.blocks(), object_gets(&pool).len()), (14, 14));
     for (path, data) in &earlier {
         via.get(path).await?.holds(data).source("hit");
     }
@@ -140,7 +140,7 @@ async fn it_stops_where_the_caller_may_not_read() -> Result<()> {
     alice.get("data/set/open").await?.is(200);
     rest(&pool).await?;
     let refused = pool.store.requests().iter().filter(|request| request.status == Some(403)).count();
-    assert!((1..=128).contains(&refused) && pool.block_files() == 1, "{refused}");
+    assert!((1..=128).contains(&refused) && pool.blocks() == 1, "{refused}");
     Ok(())
 }
 

@@ -312,7 +312,7 @@ async fn no_store_bypasses_and_no_cache_validates_without_filling() -> Result<()
         }
     }
     rig.node.settle().await?;
-    assert_eq!(rig.node.block_files().len(), 0);
+    assert_eq!(rig.node.blocks().len(), 0);
 
     rig.warm("data/k").await?;
     get("no-cache").await?.holds(&data).source("hit");

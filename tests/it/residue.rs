@@ -6,8 +6,8 @@ use crate::support::pool::{Pool, read_all, until_peers};
 use crate::support::*;
 use crate::versions::cache_with_version_1_labels;
 
-async fn until_block_files(pool: &Pool, count: usize) -> Result<()> {
-    until(&format!("{count} blocks are left"), async || Ok(pool.block_files() == count)).await
+async fn until_blocks(pool: &Pool, count: usize) -> Result<()> {
+    until(&format!("{count} blocks are left"), async || Ok(pool.blocks() == count)).await
 }
 
 async fn read_everywhere(pool: &Pool, objects: &[(String, Bytes)]) -> Result<()> {
@@ -21,7 +21,7 @@ async fn read_everywhere(pool: &Pool, objects: &[(String, Bytes)]) -> Result<()>
 async fn a_delete_through_a_node_drops_the_blocks_everywhere() -> Result<()> {
     let pool = Pool::of(3).await?;
     read_everywhere(&pool, &pool.put_many("data/stays", 1, KIB)).await?;
-    let (before, via) = (pool.block_files(), pool.via(0));
+    let (before, via) = (pool.blocks(), pool.via(0));
     let deletes = [
         via.delete("data/k0"),
         delete_objects(&via, "data", &["other", "k0"]),
@@ -32,9 +32,9 @@ async fn a_delete_through_a_node_drops_the_blocks_everywhere() -> Result<()> {
         let object = pool.put_many("data/k", 1, BLOCK + 600 * KIB);
         pool.via(1).get("data/k0").range(format!("{}-{}", BLOCK + 300 * KIB, BLOCK + 301 * KIB)).await?.is(206);
         read_everywhere(&pool, &object).await?;
-        assert!(pool.block_files() > before + 1);
+        assert!(pool.blocks() > before + 1);
         delete.await?.ok()?;
-        until_block_files(&pool, before).await?;
+        until_blocks(&pool, before).await?;
     }
     Ok(())
 }
@@ -48,11 +48,11 @@ async fn a_delete_of_a_version_or_of_a_whole_prefix_drops_the_blocks_too() -> Re
     via.get("data/k").query("versionId", &id).await?.is(200);
     pool.settle().await?;
     via.delete("data/k").query("versionId", &id).await?.ok()?;
-    until_block_files(&pool, 0).await?;
+    until_blocks(&pool, 0).await?;
 
     read_everywhere(&pool, &pool.put_many("data/folder/", 4, KIB)).await?;
     via.delete("data/folder/").header("x-minio-force-delete", "true").await?.ok()?;
-    until_block_files(&pool, 0).await
+    until_blocks(&pool, 0).await
 }
 
 #[tokio::test]
@@ -65,9 +65,9 @@ async fn a_node_that_was_down_drops_what_was_deleted_meanwhile() -> Result<()> {
         pool.via(0).delete(path).await?.ok()?;
     }
     until_peers(&pool.nodes[0], "down", 1).await?;
-    assert!(!pool.nodes[1].block_files().is_empty());
+    assert!(!pool.nodes[1].blocks().is_empty());
     pool.nodes[1].restart().await?;
-    until_block_files(&pool, 0).await
+    until_blocks(&pool, 0).await
 }
 
 #[tokio::test]
@@ -75,7 +75,7 @@ async fn evict_drops_all_of_a_prefix_listed_or_not() -> Result<()> {
     let pool = Pool::set_up(2, |_, setup| setup.tables = format!("{FOREVER}{}", setup.tables)).await?;
     let outside = pool.put_many("data/settle", 2, KIB);
     read_everywhere(&pool, &outside).await?;
-    let before = pool.block_files();
+    let before = pool.blocks();
     let long = format!("data/set/{}", "k".repeat(900));
     for may_list in [true, false] {
         let gone = [pool.put_many("data/set/", 3, KIB), pool.put_many(&long, 1, BLOCK + 1)].concat();
@@ -86,7 +86,7 @@ async fn evict_drops_all_of_a_prefix_listed_or_not() -> Result<()> {
         }
         let said = pool.run(0, "admin", &["evict", "s3://data/set/"]).await?.unwrap();
         assert_eq!(said.contains("cannot list"), !may_list, "{said}");
-        assert_eq!(pool.block_files(), before);
+        assert_eq!(pool.blocks(), before);
         pool.via(1).head("data/set/0").await?.is(404);
     }
     pool.via(0).get("data/settle0").await?.source("hit");
@@ -105,7 +105,7 @@ async fn an_operators_evict_also_drops_blocks_whose_label_has_no_name() -> Resul
     // The read gives it a name.
     pool.via(0).get("data/other0").await?.source("hit");
     pool.run(0, "admin", &["evict", "s3://data/set/"]).await?.unwrap();
-    assert_eq!(pool.block_files(), 1);
+    assert_eq!(pool.blocks(), 1);
     pool.via(0).get("data/other0").await?.source("hit");
     Ok(())
 }
@@ -157,7 +157,7 @@ async fn a_kms_object_stays_off_the_disk() -> Result<()> {
     }
     assert!(pool.run(0, "admin", &["warm", "s3://data/"]).await?.unwrap_err().contains("cache.encrypted_disk"));
     pool.settle().await?;
-    assert_eq!(pool.block_files(), 0);
+    assert_eq!(pool.blocks(), 0);
     assert!(pool.run(0, "admin", &["status"]).await?.unwrap().contains("SSE-KMS objects: not cached"));
 
     let plain = pool.put_many("data/10", 1, 100);
@@ -176,7 +176,7 @@ async fn an_object_that_is_put_under_kms_in_place_leaves_the_disk() -> Result<()
         object.headers.insert("x-amz-server-side-encryption", http::HeaderValue::from_static("aws:kms:dsse"));
     });
     rig.via.get("data/k").await?.holds(&data).source("bypass");
-    until("its block is gone", async || Ok(rig.node.block_files().is_empty())).await
+    until("its block is gone", async || Ok(rig.node.blocks().is_empty())).await
 }
 
 #[tokio::test]
@@ -194,7 +194,7 @@ async fn only_nodes_with_an_encrypted_disk_cache_kms_objects() -> Result<()> {
         pool.settle().await?;
         pool.via(0).get(&path).await?.holds(&data).source("hit");
     }
-    assert_eq!((pool.nodes[0].block_files().len(), pool.nodes[1].block_files().len()), (12, 0));
+    assert_eq!((pool.nodes[0].blocks().len(), pool.nodes[1].blocks().len()), (12, 0));
     assert!(pool.run(0, "admin", &["status"]).await?.unwrap().contains("SSE-KMS objects: cached"));
     Ok(())
 }
@@ -208,7 +208,7 @@ async fn a_delete_of_a_folder_spares_its_neighbours_and_all_pins() -> Result<()>
     }
     pool.via(0).delete("data/run10/").header("x-minio-force-delete", "false").await?.ok()?;
     pool.via(0).delete("data/run1/").header("x-minio-force-delete", "true").await?.ok()?;
-    until_block_files(&pool, 2).await?;
+    until_blocks(&pool, 2).await?;
     pool.via(0).get("data/run10/0").await?.source("hit");
     assert_eq!(pool.nodes[0].status().await?["cache"]["pins"].as_object().context("no pins")?.len(), 2);
     Ok(())
@@ -220,7 +220,7 @@ async fn a_delete_drops_the_blocks_of_the_keys_other_names() -> Result<()> {
     rig.put_warm("data/a/b", MIB).await?;
     rig.via.get("data/a/b").query("versionId", "null").await?.source("bypass");
     rig.via.delete("data/a\\b").await?.ok()?;
-    until("its block is gone", async || Ok(rig.node.block_files().is_empty())).await
+    until("its block is gone", async || Ok(rig.node.blocks().is_empty())).await
 }
 
 #[tokio::test]
@@ -235,7 +235,7 @@ async fn a_write_that_is_deleted_while_its_move_caches_it_leaves_no_block() -> R
     via.delete("data/run/k").await?.ok()?;
     look.open();
     site.until_clean(&node).await?;
-    until("its block is gone", async || Ok(node.block_files().is_empty())).await
+    until("its block is gone", async || Ok(node.blocks().is_empty())).await
 }
 
 #[tokio::test]

@@ -158,7 +158,7 @@ async fn a_path_that_would_make_a_stray_folder_is_refused() -> Result<()> {
 async fn a_tilde_in_a_variable_is_the_home_folder() -> Result<()> {
     let rig = Rig::set_up(|setup| setup.env.push(("NEARSIDE_CACHE_DIR", "~/cache".into()))).await?;
     rig.put_warm("data/k", MIB).await?;
-    assert_eq!(rig.node.block_files().len(), 1);
+    assert_eq!(rig.node.blocks().len(), 1);
     Ok(())
 }
 

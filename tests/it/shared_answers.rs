@@ -230,19 +230,14 @@ async fn answers_need_not_fit_in_memory_and_go_with_their_objects() -> Result<()
     read_all(&rig.via, &objects, 2).await?;
     assert!(rig.count(|_| true) <= 1, "{:?}", rig.store.requests());
 
-    let records = |node: &Node| node.files().into_iter().filter(|it| it.iter().any(|part| part == "records"));
-    for file in records(&rig.node).take(50) {
-        let mut bytes = std::fs::read(&file)?;
-        bytes[25] ^= 1;
-        std::fs::write(file, bytes)?;
-    }
+    rig.node.records().iter().take(50).try_for_each(|record| record.flip(25))?;
     rig.crash_and_restart().await?;
     read_all(&rig.via, &objects, 3).await?;
     rig.node.settle().await?;
     rig.via.delete("data/0").await?.is(204);
-    until("its record is gone", async || Ok(records(&rig.node).count() == 99)).await?;
+    until("its record is gone", async || Ok(rig.node.records().len() == 99)).await?;
     rig.node.admin().post("evict", "").query("prefix", "s3://data/").await?.is(200);
-    assert_eq!(records(&rig.node).count(), 0);
+    assert_eq!(rig.node.records().len(), 0);
     Ok(())
 }
 

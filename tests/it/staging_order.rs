@@ -48,7 +48,7 @@ async fn a_flush_ends_with_the_move_and_not_with_the_caching() -> Result<()> {
     landing.open();
     until_held(&caching).await?;
     node.flush().await?;
-    assert_eq!((site.far.data("data/k"), node.block_files().len()), (Some(data), 0));
+    assert_eq!((site.far.data("data/k"), node.blocks().len()), (Some(data), 0));
     caching.open();
     site.until_clean(&node).await
 }

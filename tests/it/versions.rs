@@ -179,6 +179,17 @@ async fn blocks_without_a_date_stay_warm_unless_the_object_is_younger() -> Resul
         rig.crash_and_restart().await?;
     }
     rig.via.get("data/changed").await?.holds(&new);
+    let packable = SIZES.iter().filter(|size| **size <= MIB).count() + 1;
+    until("the small ones have left their files", async || {
+        for (path, data) in &paths {
+            rig.via.get(path).await?.holds(data).source("hit");
+        }
+        let (packed, files): (Vec<_>, Vec<_>) =
+            rig.node.blocks().into_iter().partition(|it| it.file.extension().is_some());
+        Ok(packed.len() == packable
+            && files.len() == SIZES.iter().filter(|it| **it > MIB).map(|it| it.div_ceil(BLOCK)).sum::<usize>())
+    })
+    .await?;
     assert_eq!(rig.node.metric("nearside_cache_damaged_blocks_total", &[]).await?, 0.0);
     Ok(())
 }

@@ -8,6 +8,7 @@ mod node;
 pub mod pool;
 pub mod staging;
 mod store;
+pub mod stored;
 pub mod sts;
 pub mod tiers;
 pub mod tls;

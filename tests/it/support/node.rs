@@ -13,6 +13,7 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use tempfile::TempDir;
 
 use super::metrics::Scrape;
+use super::stored::{Stored, files_under, stored_in};
 use super::{Client, keys, until};
 
 const NOBODY: u32 = 65_534;
@@ -346,17 +347,23 @@ impl Node {
         Process::spawn(command, self.setup.home.path(), &self.setup.env)
     }
 
-    pub fn block_files(&self) -> Vec<PathBuf> {
-        self.setup.cache_dirs.iter().flat_map(|dir| files_under(&dir.join("blocks"))).collect()
+    /// The blocks whose bytes are on its disks.
+    pub fn blocks(&self) -> Vec<Stored> {
+        self.setup.cache_dirs.iter().flat_map(|dir| stored_in(dir)).filter(|it| !it.is_record).collect()
+    }
+
+    pub fn records(&self) -> Vec<Stored> {
+        self.setup.cache_dirs.iter().flat_map(|dir| stored_in(dir)).filter(|it| it.is_record).collect()
+    }
+
+    /// Whether any of its files holds these bytes.
+    pub fn keeps(&self, bytes: &[u8]) -> bool {
+        let holds = |file| fs::read(file).is_ok_and(|all| memchr::memmem::find(&all, bytes).is_some());
+        self.files().into_iter().any(holds)
     }
 
     /// Every file that the node keeps, in its caches and its state.
     pub fn files(&self) -> Vec<PathBuf> {
         self.setup.cache_dirs.iter().chain([&self.setup.path("state")]).flat_map(|dir| files_under(dir)).collect()
     }
-}
-
-fn files_under(dir: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
-    paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
 }

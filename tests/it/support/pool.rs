@@ -160,8 +160,8 @@ impl Pool {
         Ok(try_join_all(self.nodes.iter().map(|node| node.metric(metric, labels))).await?.iter().sum())
     }
 
-    pub fn block_files(&self) -> usize {
-        self.nodes.iter().map(|node| node.block_files().len()).sum()
+    pub fn blocks(&self) -> usize {
+        self.nodes.iter().map(|node| node.blocks().len()).sum()
     }
 
     /// Puts `count` objects under the prefix at the store.
@@ -174,11 +174,11 @@ impl Pool {
     pub async fn put_owned_by(&self, owner: usize, len: usize) -> Result<(String, Bytes)> {
         loop {
             let path = format!("data/owned/{:x}", fastrand::u64(..));
-            let before = self.nodes[owner].block_files().len();
+            let before = self.nodes[owner].blocks().len();
             self.store.put(&path, "an earlier version");
             self.via(owner).head(&path).range("0-0").await?.is(206);
             self.settle().await?;
-            if self.nodes[owner].block_files().len() > before {
+            if self.nodes[owner].blocks().len() > before {
                 let data = pattern(fastrand::u64(..), len);
                 self.store.put(&path, data.clone());
                 self.store.reset_counts();

@@ -8,13 +8,16 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use parking_lot::RwLock;
 
+use crate::net::header_case::spelling_of;
+use crate::net::shortcut::write_header;
+
 /// Shared sets are never freed. Beyond these limits, an object keeps all its headers itself.
 const MAX_SHARED_SETS: usize = 512;
 const MAX_SHARED_BYTES: usize = 1024;
 /// Those that each reply adds.
 const ADDED_HEADERS: usize = 6;
 
-static SHARED: LazyLock<RwLock<HashMap<Lines, &'static HeaderMap>>> = LazyLock::new(RwLock::default);
+static SHARED: LazyLock<RwLock<HashMap<Lines, &'static Shared>>> = LazyLock::new(RwLock::default);
 
 /// Headers as `name:value` lines. A name holds no colon, and a value no line feed.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -46,6 +49,10 @@ impl Lines {
         }
     }
 
+    pub fn write_to(&self, head: &mut Vec<u8>) {
+        self.iter().for_each(|(name, value)| write_header(head, spelling_of(name), value));
+    }
+
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
     }
@@ -65,10 +72,15 @@ impl Lines {
     }
 }
 
+struct Shared {
+    /// Its values are static, so a copy touches no count that threads share.
+    headers: HeaderMap,
+    on_the_wire: Vec<u8>,
+}
+
 #[derive(Clone)]
 pub struct Packed {
-    /// Its values are static, so a copy touches no count that threads share.
-    shared: Option<&'static HeaderMap>,
+    shared: Option<&'static Shared>,
     own: Lines,
 }
 
@@ -80,9 +92,15 @@ impl Packed {
     }
 
     pub fn unpack(&self) -> HeaderMap {
-        let mut headers = self.shared.cloned().unwrap_or_default();
+        let mut headers = self.shared.map(|shared| shared.headers.clone()).unwrap_or_default();
         self.own.add_to(&mut headers);
         headers
+    }
+
+    /// Adds them to the head of a reply.
+    pub fn write_to(&self, head: &mut Vec<u8>) {
+        self.shared.iter().for_each(|shared| head.extend_from_slice(&shared.on_the_wire));
+        self.own.write_to(head);
     }
 
     pub fn heap_bytes(&self) -> usize {
@@ -90,7 +108,7 @@ impl Packed {
     }
 }
 
-fn share(lines: Lines) -> Option<&'static HeaderMap> {
+fn share(lines: Lines) -> Option<&'static Shared> {
     if let Some(headers) = SHARED.read().get(&lines) {
         return Some(headers);
     }
@@ -106,7 +124,9 @@ fn share(lines: Lines) -> Option<&'static HeaderMap> {
                 headers.append(name, value);
             }
         }
-        Box::leak(Box::new(headers))
+        let mut on_the_wire = Vec::new();
+        lines.write_to(&mut on_the_wire);
+        Box::leak(Box::new(Shared { headers, on_the_wire }))
     }))
 }
 

@@ -1,0 +1,108 @@
+//! Reads the segments' index files: into the index at a start, and later to find objects by their names or places.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use crate::cache::block::Block;
+use crate::cache::eviction::{Priority, Tier};
+use crate::cache::object::ObjectId;
+use crate::cache::pins::Pins;
+use crate::cache::segments::file::{SegmentFile, State};
+use crate::cache::segments::format::{self, Line};
+use crate::cache::segments::store::{DATA, INDEX, SegmentStore};
+use crate::cache::segments::table::Location;
+
+/// Listed while the index's lock is held once.
+const LINES_AT_ONCE: usize = 256;
+
+fn name_of(file_name: &str) -> Option<u64> {
+    let (digits, extension) = file_name.split_once('.')?;
+    u64::from_str_radix(digits, 16)
+        .ok()
+        .filter(|name| [DATA, INDEX].contains(&extension) && format!("{name:016x}") == digits)
+}
+
+impl SegmentStore {
+    /// Of two entries for one place, the later segment's stays. The objects in `dropped` are discarded.
+    pub fn load(&self, pins: &Pins, dropped: &Mutex<Option<HashSet<ObjectId>>>) {
+        let files = std::fs::read_dir(&self.dir).into_iter().flatten().flatten();
+        let names: BTreeSet<_> = files.filter_map(|file| name_of(file.file_name().to_str()?)).collect();
+        self.last_name.store(names.last().copied().unwrap_or(0), Relaxed);
+        for name in names {
+            if self.load_one(name, pins, dropped).is_none() {
+                let _ = self.remove_files(name);
+            }
+        }
+    }
+
+    fn load_one(&self, name: u64, pins: &Pins, dropped: &Mutex<Option<HashSet<ObjectId>>>) -> Option<()> {
+        let (file, data_len) =
+            (std::fs::read(self.path_of(name, INDEX)).ok()?, self.path_of(name, DATA).metadata().ok()?.len());
+        let (mut lines, mut end, mut has_residue) = (Vec::new(), 0, false);
+        for line in format::lines(&file) {
+            // Overlapping entries would share their marks and their dead bytes.
+            match line.filter(|(_, line)| end <= line.extent().start && line.extent().end <= data_len) {
+                Some((_, line)) => {
+                    (end, has_residue) = (line.extent().end, has_residue || !(line.block.is_some() || line.is_small()));
+                    lines.push(line);
+                }
+                None => has_residue = true,
+            }
+        }
+        lines.iter().find(|line| line.block.is_some())?;
+        let written = lines.iter().map(|line| Block::packed_cost(line.len.into())).sum();
+        // So that nothing asks for a rewrite on seeing how little of it is listed so far.
+        let state = State { data_len, index_len: file.len() as u64, written, awaits_rewrite: true, ..State::default() };
+        let segment = self.index.add_segment(name, state, Tier::Main, self.index.now())?;
+        for lines in lines.chunks(LINES_AT_ONCE) {
+            let dropped = dropped.lock();
+            self.index.change(|order| {
+                for (line, block) in lines.iter().filter_map(|line| Some((line, line.block?))) {
+                    let location = Location::new(segment.number, line.offset, line.len);
+                    if dropped.as_ref().is_some_and(|dropped| dropped.contains(&block.key.object)) {
+                        self.index.discard(location);
+                    } else {
+                        let priority = if pins.covers(&block.key) { Priority::Pinned } else { Priority::Wanted };
+                        self.index.insert_packed(order, &block, location, priority);
+                    }
+                }
+            });
+        }
+        let mut state = segment.state.lock();
+        state.awaits_rewrite = false;
+        let has_dead_pages = !state.dead.is_empty() && lines.iter().any(|line| !line.is_small());
+        let is_due = has_residue || has_dead_pages || end < data_len || state.is_wasteful();
+        drop(state);
+        is_due.then(|| self.index.ask_for_rewrite(&segment));
+        Some(())
+    }
+
+    /// Shows each line that is not dead. What a damaged file hides goes with a rewrite. It blocks on the disk.
+    pub fn visit(&self, segment: &Arc<SegmentFile>, mut visit: impl FnMut(&Block, &Line<'_>)) {
+        let index_len = segment.state.lock().index_len as usize;
+        let file = std::fs::read(self.path_of(segment.name, INDEX)).unwrap_or_default();
+        // An entry may be being appended.
+        let mut is_whole = file.len() >= index_len;
+        for line in format::lines(&file[..file.len().min(index_len)]) {
+            match line {
+                Some((_, line)) => line.block.iter().for_each(|block| visit(block, &line)),
+                None => is_whole = false,
+            }
+        }
+        if !is_whole {
+            self.index.ask_for_rewrite(segment);
+        }
+    }
+
+    /// The same for all segments. An entry that is moved meanwhile is not missed.
+    pub fn visit_all(&self, mut visit: impl FnMut(&Block, &Line<'_>)) {
+        let moves = self.moves.load(Relaxed);
+        self.index.segments.all().iter().for_each(|segment| self.visit(segment, &mut visit));
+        let _alone = self.cleaning.lock();
+        let later = self.index.segments.all().into_iter().filter(|segment| segment.state.lock().last_move > moves);
+        later.for_each(|segment| self.visit(&segment, &mut visit));
+    }
+}

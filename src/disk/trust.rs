@@ -1,0 +1,92 @@
+//! An open file, and which of its pages were checked when they last entered the page cache.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::disk::engine::Disk;
+
+/// The stamp of a file that is being written, whose size and ctime mean nothing for now.
+const GROWING: u64 = 0;
+
+pub struct TrustedFile {
+    pub(super) disk: Arc<Disk>,
+    pub file: Arc<File>,
+    /// A bit for each `unit` bytes, which stands for the chunk that begins there.
+    marks: Box<[AtomicU64]>,
+    unit: u64,
+    /// The size and ctime under which chunks were checked.
+    stamp: AtomicU64,
+}
+
+impl TrustedFile {
+    /// Its chunks begin at multiples of `unit`, before `max_len`. It counts as growing until `finalize`.
+    pub fn new(disk: &Arc<Disk>, file: Arc<File>, max_len: u64, unit: u64) -> Arc<Self> {
+        // The kernel's readahead would bring in pages that nobody checks.
+        let _ = rustix::fs::fadvise(&*file, 0, None, rustix::fs::Advice::Random);
+        let marks = (0..max_len.div_ceil(64 * unit)).map(|_| 0.into()).collect();
+        Arc::new(Self { disk: disk.clone(), file, marks, unit, stamp: GROWING.into() })
+    }
+
+    /// From now on, any change to the file ends the trust in its pages. A rename counts as a change.
+    pub fn finalize(&self) {
+        self.stamp.store(self.current_stamp(), SeqCst);
+    }
+
+    /// Makes a change that leaves all checked bytes as they are, and so keeps the trust in them. One at a time.
+    pub(super) fn extend(&self, change: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+        self.is_unchanged();
+        self.stamp.store(GROWING, SeqCst);
+        let changed = change(&self.file);
+        self.finalize();
+        changed
+    }
+
+    pub(super) fn stamp(&self) -> u64 {
+        self.stamp.load(SeqCst)
+    }
+
+    /// Ends all trust if somebody else has changed the file.
+    pub(super) fn is_unchanged(&self) -> bool {
+        let stamp = self.stamp();
+        let current = if stamp == GROWING { stamp } else { self.current_stamp() };
+        if current != stamp && self.stamp() == stamp {
+            self.marks.iter().for_each(|marks| marks.store(0, SeqCst));
+            let _ = self.stamp.compare_exchange(stamp, current, SeqCst, SeqCst);
+        }
+        current == stamp
+    }
+
+    pub(super) fn mark(&self, offset: u64, is_checked: bool) {
+        match self.bit(offset) {
+            Some((marks, bit)) if is_checked => marks.fetch_or(bit, SeqCst),
+            Some((marks, bit)) => marks.fetch_and(!bit, SeqCst),
+            None => 0,
+        };
+    }
+
+    pub(super) fn is_marked(&self, offset: u64) -> bool {
+        self.bit(offset).is_some_and(|(marks, bit)| marks.load(SeqCst) & bit != 0)
+    }
+
+    fn bit(&self, offset: u64) -> Option<(&AtomicU64, u64)> {
+        let number = offset / self.unit;
+        Some((self.marks.get((number / 64) as usize)?, 1 << (number % 64)))
+    }
+
+    fn current_stamp(&self) -> u64 {
+        let Ok(stat) = rustix::fs::fstat(&*self.file) else { return fastrand::u64(1..) };
+        let ctime = (stat.st_ctime as u64).wrapping_mul(1_000_000_000).wrapping_add(stat.st_ctime_nsec as _);
+        (ctime ^ (stat.st_size as u64).rotate_left(32)).max(1)
+    }
+}
+
+impl Drop for TrustedFile {
+    fn drop(&mut self) {
+        // The last close of a deleted file frees its blocks, which can be slow.
+        let file = self.file.clone();
+        self.disk.in_background(move || drop(file));
+    }
+}
