@@ -13,6 +13,7 @@ WORKDIR /src
 COPY deploy/cross-build deploy/
 RUN deploy/cross-build prepare "$TARGETARCH"
 COPY Cargo.toml Cargo.lock ./
+COPY benches/client/Cargo.toml benches/client/
 COPY fuzz/Cargo.toml fuzz/
 COPY src src
 COPY tests/it/main.rs tests/it/
