@@ -2,13 +2,15 @@
 
 import dataclasses
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from benches.harness import Options, Row
 
 
-def beside_baseline(run: Callable[[Options], list[Row]], options: Options, baseline: Path, passes: int) -> list[Row]:
+def beside_baseline(
+    run: Callable[[Options], Iterable[Row]], options: Options, baseline: Path, passes: int
+) -> list[Row]:
     """Runs a scenario with each build in turn. The order swaps from pass to pass, so that a drift favours neither."""
     ours: dict[tuple[str, str], list[float]] = {}
     theirs: dict[tuple[str, str], list[float]] = {}

@@ -80,6 +80,13 @@ class Medians:
 
         return Row(work, measure, median(ours), beside, median(beside), target)
 
+    def rate(
+        self, work: str, measure: str, beside: str, target: Target | None = None, ours: str = "nearside"
+    ) -> Iterator[Row]:
+        """A rate's row, and one for the CPU that each request took."""
+        yield self.row(work, measure, beside, target, ours)
+        yield self.row(work, "CPU µs/request", beside, ours=ours)
+
 
 class Bench:
     """One scenario's folder and servers. They are gone when it ends, so no scenario disturbs the next."""
@@ -118,23 +125,25 @@ class Bench:
     def medians(self, contenders: Mapping[str, Callable[[], Figures]]) -> Medians:
         """Runs the contenders in turn, round after round.
 
-        Each round begins with another contender, so that a machine that drifts favours none.
+        Each round begins with another contender, so that a machine that drifts favours none. `--profile` adds a round
+        of each contender whose name begins with "nearside".
         """
         turns = list(contenders.items())
         results: dict[str, list[Figures]] = {name: [] for name in contenders}
         for number in range(self.options.rounds):
             first = number % len(turns)
             for name, one_round in turns[first:] + turns[:first]:
-                if number and self.options.compares_builds and name not in ("nearside", "defaults"):
+                if number and self.options.compares_builds and not name.startswith(("nearside", "defaults")):
                     continue
                 figures = one_round()
                 results[name].append(figures)
                 shown = ", ".join(f"{value:.5g} {measure}" for measure, value in figures.items())
                 print(f"  round {number + 1}, {name}: {shown}", file=sys.stderr)
-        if self.options.profiles:
-            with self.options.profiles.open("a") as file:
-                pids = [server.pid for server in self._servers if server.is_running]
-                file.write(profile(contenders["nearside"], pids, self.new_folder() / "samples"))
+        for name, one_round in turns:
+            if self.options.profiles and name.startswith("nearside"):
+                report = profile(one_round, self._servers, self.new_folder() / "samples")
+                with self.options.profiles.open("a") as file:
+                    file.write(f"\n## {name}\n{report}")
         return Medians(results)
 
     def compare(

@@ -1,6 +1,7 @@
 """nginx as a caching proxy, tuned to be as fast as it can be."""
 
 import os
+import resource
 from pathlib import Path
 
 from testbed.server import Server
@@ -13,7 +14,7 @@ daemon off;
 pid nginx.pid;
 error_log stderr warn;
 worker_processes {workers};
-worker_rlimit_nofile 20000;
+worker_rlimit_nofile {descriptors};
 events {{ worker_connections 4096; }}
 http {{
     access_log off;
@@ -21,7 +22,7 @@ http {{
     sendfile_max_chunk 0;
     tcp_nodelay on;
     keepalive_requests 1000000000;
-    open_file_cache max=10000 inactive=1h;
+    open_file_cache max={open_files} inactive=1h;
     open_file_cache_valid 1h;
     client_body_temp_path temp;
     proxy_temp_path temp;
@@ -38,6 +39,7 @@ http {{
             proxy_cache_key $uri$slice_range;
             proxy_cache_valid 200 206 1d;
             proxy_cache_lock on;
+            {buffers}
             proxy_ignore_headers Vary;
             proxy_http_version 1.1;
             proxy_pass_request_headers off;
@@ -52,15 +54,24 @@ http {{
 
 
 class Nginx(Server):
-    """It checks no signature and makes none, so the origin must let anyone read the objects."""
+    """It checks no signature and makes none, so the origin must let anyone read the objects.
 
-    def __init__(self, folder: Path, origin_port: int, sendfile: bool = True) -> None:
+    It keeps the files of `objects` open, as far as the host's limit allows. `large_buffers` makes a miss cheaper.
+    """
+
+    def __init__(
+        self, folder: Path, origin_port: int, sendfile: bool = True, objects: int = 10_000, large_buffers: bool = False
+    ) -> None:
         super().__init__(folder)
+        descriptors = min(objects + 10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
         config = _CONFIG.format(
             # Started by root, the workers would become `nobody`, who cannot enter the folder.
             user="user root;" if os.geteuid() == 0 else "",
             workers=len(os.sched_getaffinity(0)),
             sendfile="on" if sendfile else "off",
+            descriptors=descriptors,
+            open_files=min(objects, descriptors * 19 // 20),
+            buffers="proxy_buffers 8 256k; proxy_temp_file_write_size 512k;" if large_buffers else "",
             port=self.port,
             origin_port=origin_port,
         )

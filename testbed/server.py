@@ -7,7 +7,7 @@ import socket
 import subprocess
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -121,17 +121,34 @@ class Server(ABC):
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def cpu_seconds(self) -> float:
-        """User and system time so far, of the process and its living children (nginx's workers)."""
-        ticks = 0
+    def _processes(self) -> Iterator[tuple[Path, list[bytes]]]:
+        """The process and its living children (nginx's workers): each one's folder, and its `stat` after the name."""
         for stat in Path("/proc").glob("[0-9]*/stat"):
-            with contextlib.suppress(OSError):  # A process may end during the walk.
+            try:
                 fields = stat.read_bytes().rpartition(b")")[2].split()
-                parent, user, system = int(fields[1]), int(fields[11]), int(fields[12])
-                if self.pid in (int(stat.parent.name), parent):
-                    ticks += user + system
-        return ticks / os.sysconf("SC_CLK_TCK")
+            except OSError:  # A process may end during the walk.
+                continue
+            if self.pid in (int(stat.parent.name), int(fields[1])):
+                yield stat.parent, fields
+
+    def cpu_seconds(self) -> float:
+        """User and system time so far, with that of its living children."""
+        return sum(int(fields[11]) + int(fields[12]) for _, fields in self._processes()) / os.sysconf("SC_CLK_TCK")
+
+    def io_bytes(self, counter: str) -> int:
+        """A counter of /proc/PID/io, such as `read_bytes` from disks, with those of its living children."""
+        total = 0
+        for folder, _ in self._processes():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                total += _figure(folder / "io", counter)
+        return total
+
+    def rss_bytes(self) -> int:
+        return _figure(Path(f"/proc/{self.pid}/status"), "VmRSS") * 1024
 
     def peak_rss_bytes(self) -> int:
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+        return _figure(Path(f"/proc/{self.pid}/status"), "VmHWM") * 1024
+
+
+def _figure(file: Path, name: str) -> int:
+    return int(file.read_text().partition(f"{name}:")[2].split()[0])

@@ -122,8 +122,9 @@ class Minio(Store):
 class SeaweedFS(Store):
     """Enforces every conditional write."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, root: Keys | None = None) -> None:
         super().__init__(folder)
+        self.root = root or self.root
         credentials = [{"accessKey": self.root.access_key, "secretKey": self.root.secret_key}]
         identities = [{"name": "admin", "credentials": credentials, "actions": ["Admin"]}]
         (folder / "s3.json").write_text(json.dumps({"identities": identities}))
@@ -135,6 +136,7 @@ class SeaweedFS(Store):
         ports = {name: free_port() for name in others}
         self._ports = [f"-{name}={port}" for name, port in ports.items()]
         self.filer_url = f"http://127.0.0.1:{ports['filer.port']}"
+        self.master = f"127.0.0.1:{ports['master.port']}.{ports['master.port.grpc']}"
         self.env["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # One volume for a new bucket, not seven.
 
     def command(self) -> Command:

@@ -1,80 +1,89 @@
-"""A million small objects in the cache, beside a tenth of them. The nodes have the default `cache.memory`."""
+"""Sets of many small objects, read in shuffled order. The nodes have the default `cache.memory`."""
 
-import os
-import random
-import statistics
 import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
-from benches.harness import Bench, Row, at_least, at_most
-from benches.load import Get, Load
+from benches import files
+from benches.dataset import Dataset, any_key
+from benches.harness import Bench, Figures, Medians, Row, at_least, at_most
+from benches.load import Load
 from benches.peers import AnyKey
-from testbed import data
 from testbed.data import KIB, MIB
+from testbed.nginx import Nginx
 from testbed.node import Node
-from testbed.s3 import send
-
-_BODY = data.body(4 * KIB, seed=0)
+from testbed.server import Server
 
 
-def _path(number: int) -> str:
-    return f"/samples/train/{number:09}"
+def _alike(bench: Bench, store: AnyKey, share: int, size: int) -> Dataset:
+    """One in `share` of `--objects`."""
+    return Dataset(bench, max(1, bench.options.many_objects // share), size, store=store, are_alike=True)
 
 
-def _filled(bench: Bench, store: AnyKey, count: int) -> tuple[Node, Load]:
-    rule = {"prefix": "samples/", "max_age": "forever", "grant": "prefix"}
-    cache = {"size": f"{64 + count * 16 * KIB // MIB}MiB"}
-    node = bench.start(Node(bench.new_folder(), store, binary=bench.options.binary, rule=[rule], cache=cache))
-    gets = (Get(_path(number), len(_BODY)) for number in random.Random(0).sample(range(count), count))
-    load = Load(bench.new_folder(), gets, store.root, connections=64, seconds=bench.options.seconds)
-
-    def used() -> float:
-        return node.metrics().total("nearside_cache_used_bytes")
-
-    send("GET", node.url + _path(0), store.root).ok()
-    node.settle()
-    full, began = count * used(), time.monotonic()
-    load.keep_up(node, lambda: used() >= full, f"{count} objects to be cached", timeout_s=800)
-    node.settle()
-    print(f"  cached {count:,} objects in {time.monotonic() - began:.0f} s", file=sys.stderr)
-    return node, load
+def _roomy_node(bench: Bench, store: AnyKey, dataset: Dataset) -> Node:
+    size = 2 * dataset.bytes + len(dataset.gets) * 16 * KIB
+    return bench.node(store, rule=dataset.trusted, cache={"size": f"{256 + size // MIB}MiB"})
 
 
-def _seconds_to_first_hit(node: Node) -> float:
-    """From the start of the process, after a kill."""
-    node.kill()
-    began = time.monotonic()
-    node.start()
-    reply = send("GET", node.url + _path(0), node.keys).ok()
-    if (reply.source, reply.body) != ("hit", _BODY):
-        raise RuntimeError(f"the first read after a restart was a {reply.source}, or had the wrong bytes")
-    return time.monotonic() - began
+def _round_from_memory(load: Load, server: Server) -> Figures:
+    """A round that read from the disk is run again, after the cache's files have been read."""
+    for _ in range(3):
+        before = server.io_bytes("read_bytes")
+        figures = load.round(server)
+        if (read := server.io_bytes("read_bytes") - before) < figures["GB"] * 1e9 / 100:
+            return figures
+        print(f"  {type(server).__name__} read {read / MIB:.0f} MiB from the disk, so once more", file=sys.stderr)
+        files.load_pages(server.folder / "cache")
+    raise RuntimeError(f"the files of {type(server).__name__} do not stay in the page cache; try fewer --objects")
+
+
+def shuffled_objects(bench: Bench) -> Iterator[Row]:
+    """Both caches may not fit in memory at once, so one server has all its rounds before the other is filled."""
+    store = any_key(bench)
+    dataset = _alike(bench, store, 10, 100 * KIB)
+    count, first_epoch, later_epochs = len(dataset.gets), dataset.load(64), dataset.load(64, seed=1)
+
+    def rounds_of(name: str, server: Server) -> Sequence[Figures]:
+        dataset.fill(server, first_epoch)
+        with dataset.staying_cached():
+            medians = bench.medians({name: partial(_round_from_memory, later_epochs, server)})
+        server.stop()
+        files.delete(server.folder / "cache")
+        return medians.rounds[name]
+
+    ours = rounds_of("nearside", _roomy_node(bench, store, dataset))
+    theirs = rounds_of("nginx", bench.start(Nginx(bench.new_folder(), store.port, objects=count)))
+    medians = Medians({"nearside": ours, "nginx": theirs})
+    yield from medians.rate(f"{count:,} objects of 100 KiB, shuffled", "requests/s", "nginx", at_least(1.5))
 
 
 def small_objects(bench: Bench) -> Iterator[Row]:
-    store = bench.start(AnyKey(bench.new_folder(), _BODY))
-    count = bench.options.many_objects
-    tenth = max(1, count // 10)
-    (few, few_load), (many, many_load) = _filled(bench, store, tenth), _filled(bench, store, count)
-    os.sync()
+    store = any_key(bench)
 
-    def asked() -> float:
-        return sum(node.metrics().total("nearside_origin_requests_total") for node in (few, many))
+    def filled(dataset: Dataset) -> tuple[Node, Load]:
+        node, load = _roomy_node(bench, store, dataset), dataset.load(64)
+        dataset.fill(node, load)
+        return node, load
 
-    work, beside, asked_before = f"{count:,} cached 4 KiB objects", f"{tenth:,}", asked()
-    medians = bench.medians({"nearside": partial(many_load.round, many), beside: partial(few_load.round, few)})
-    print(f"  {asked() - asked_before:.0f} requests to the origin during the rounds", file=sys.stderr)
+    whole, tenth = _alike(bench, store, 1, 4 * KIB), _alike(bench, store, 10, 4 * KIB)
+    (many, many_load), (few, few_load), beside = filled(whole), filled(tenth), f"{len(tenth.gets):,}"
+    files.load_pages(many.folder / "cache")
+    with whole.staying_cached():
+        medians = bench.medians(
+            {
+                "nearside": partial(_round_from_memory, many_load, many),
+                beside: partial(_round_from_memory, few_load, few),
+            }
+        )
     print(f"  peak RSS: {many.peak_rss_bytes() / MIB:.0f} MiB", file=sys.stderr)
-    yield medians.row(work, "requests/s", beside, at_least(0.8))
+    yield from medians.rate(f"{len(whole.gets):,} cached 4 KiB objects", "requests/s", beside, at_least(0.9))
 
-    ready_s = statistics.median(_seconds_to_first_hit(many) for _ in range(bench.options.rounds))
-    yield Row(work, "s from a restart to a hit", ready_s, "the limit", 2, at_most(1))
 
-    # A node that has just scanned its folder holds the index and nothing else that grows with the count.
-    _seconds_to_first_hit(few)
-    few.settle()
-    many.settle()
-    each = (many.peak_rss_bytes() - few.peak_rss_bytes()) / max(1, count - tenth)
-    yield Row(work, "bytes of index each", each, "the limit", 200, at_most(1))
+def disk_space(bench: Bench) -> Iterator[Row]:
+    """All that the cache's folder takes, as `du` counts it."""
+    store, size = any_key(bench), 5000
+    dataset = _alike(bench, store, 20, size)
+    node, count = _roomy_node(bench, store, dataset), len(dataset.gets)
+    dataset.fill(node, dataset.load(64))
+    taken = sum(path.stat().st_blocks * 512 for path in (node.folder / "cache").rglob("*"))
+    yield Row(f"{count:,} objects of 5 KB", "bytes of disk each", taken / count, "their size", size, at_most(1.2))

@@ -1,63 +1,105 @@
-"""Hits from the page cache: beside other caches, beside a far origin, and from a peer."""
+"""Hits from the page cache: beside nginx, and beside a far origin."""
 
+import dataclasses
+import json
+import random
 import secrets
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator
 from functools import partial
 
-from benches.dataset import Dataset
-from benches.harness import Bench, Medians, Row, Target, at_least, at_most
-from benches.peers import Rclone, Varnish
+from benches.dataset import Dataset, any_key, shards
+from benches.harness import Bench, Medians, Row, at_least, at_most
+from benches.load import Load
+from benches.peers import AnyKey
 from testbed.data import KIB, MIB
 from testbed.nginx import Nginx
-from testbed.node import origin
+from testbed.node import Node, origin
 from testbed.relay import Link
-from testbed.server import Server, free_port, wait_until
+from testbed.s3 import Keys
+from testbed.tools import run
 
 _NEARBY = Link(round_trip_s=0.02)
+# About as long as one from Amazon's STS.
+_TOKEN_CHARACTERS = 800
+_PRINT_KEYS = """
+import json, botocore.session
+keys = botocore.session.Session().get_credentials()
+print(json.dumps([keys.access_key, keys.secret_key, keys.token]))
+"""
 
 
-def _shards(bench: Bench) -> Dataset:
-    return Dataset(bench, objects=4, size=64 * MIB, range_size=8 * MIB)
+def _warm_pair(bench: Bench, store: AnyKey, *datasets: Dataset) -> tuple[Node, Nginx]:
+    node = bench.node(store, rule=[rule for dataset in datasets for rule in dataset.trusted])
+    # A tiny reply leaves nginx sooner in one write than as a head and a sendfile.
+    nginx = bench.start(Nginx(bench.new_folder(), store.port, sendfile=datasets[0].gets[0].size > 4 * KIB))
+    for dataset in datasets:
+        dataset.warm(node, nginx)
+    return node, nginx
+
+
+def _beside_nginx(bench: Bench, store: AnyKey, dataset: Dataset, connections: int) -> Medians:
+    (node, nginx), load = _warm_pair(bench, store, dataset), dataset.load(connections)
+    with dataset.staying_cached():
+        return bench.medians({"nearside": partial(load.round, node), "nginx": partial(load.round, nginx)})
 
 
 def large_ranges(bench: Bench) -> Iterator[Row]:
-    targets = {"GB/s": at_least(1), "CPU s/GB": at_most(1)}
-    return _beside_caches(bench, "warm 8 MiB ranges", _shards(bench), 8, targets)
+    store, work = any_key(bench), "warm 8 MiB ranges"
+    medians = _beside_nginx(bench, store, shards(bench, store), connections=8)
+    yield from medians.rate(work, "GB/s", "nginx", at_least(1.2))
+    yield medians.row(work, "CPU s/GB", "nginx", at_most(0.7))
 
 
-def whole_objects(kib: int, bench: Bench) -> Iterator[Row]:
-    targets = {"requests/s": at_least(1), "CPU µs/request": None}
-    return _beside_caches(bench, f"warm {kib} KiB objects", Dataset(bench, objects=300, size=kib * KIB), 64, targets)
+def whole_objects(kib: int, target: float, bench: Bench) -> Iterator[Row]:
+    store = any_key(bench)
+    medians = _beside_nginx(bench, store, Dataset(bench, 300, kib * KIB, store=store), connections=64)
+    yield from medians.rate(f"warm {kib} KiB objects", "requests/s", "nginx", at_least(target))
 
 
-def _beside_caches(
-    bench: Bench, work: str, dataset: Dataset, connections: int, targets: Mapping[str, Target | None]
-) -> Iterator[Row]:
-    minio = bench.minio
-    minio.let_anyone_read(dataset.bucket)
-    servers: dict[str, Server] = {
-        "nearside": bench.node(rule=dataset.trusted),
-        # A tiny reply leaves nginx sooner in one write than as a head and a sendfile.
-        "nginx": bench.start(Nginx(bench.new_folder(), minio.port, sendfile=dataset.gets[0].size > 4 * KIB)),
-        "Varnish": bench.start(Varnish(bench.new_folder(), minio)),
-        "rclone": bench.start(Rclone(bench.new_folder(), minio)),
-        "defaults": bench.node(),
+def _keys_from_exec(node: Node, store: AnyKey) -> Keys:
+    """What a job with temporary keys signs with under `nearside exec`. The node keeps them after the job's end."""
+    own = dataclasses.replace(Keys.random(), token=secrets.token_hex(_TOKEN_CHARACTERS // 2))
+    job = [sys.executable, "-c", _PRINT_KEYS]
+    command = [str(node.binary), "exec", f"--endpoint={node.url}", f"--origin={store.url}", "--", *job]
+    return Keys(*json.loads(run(command, own.environment())))
+
+
+def small_variants(bench: Bench) -> Iterator[Row]:
+    """Other small hits, each beside nginx and beside the node's best case, which is a GET of 4 KiB with fixed keys."""
+    store, rng = any_key(bench), random.Random(0)
+    objects = Dataset(bench, 300, 4 * KIB, store=store)
+    # Within four slices of each block, as a fifth would bring the whole block.
+    slices = [block * 8 * MIB + number * 2 * MIB for block in range(8) for number in range(4)]
+    starts = [start + page * 4 * KIB for start in slices for page in rng.sample(range(64), 10)]
+    ranges = Dataset(bench, 1, 64 * MIB, range_size=4 * KIB, starts=starts, store=store)
+    node, nginx = _warm_pair(bench, store, objects, ranges)
+
+    load = partial(Load, connections=64, seconds=bench.options.seconds)
+    heads = [dataclasses.replace(get, method="HEAD") for get in objects.shuffled()]
+    with_exec = load(bench.new_folder(), objects.shuffled(), _keys_from_exec(node, store))
+    with_exec.once(node)
+    variants = {
+        "warm 4 KiB objects, keys from exec": (with_exec, at_least(1.3)),
+        "warm HEADs": (load(bench.new_folder(), heads, objects.keys), None),
+        "warm 4 KiB ranges of a large object": (ranges.load(64), None),
     }
-    dataset.warm(*servers.values())
-    load, sent_before = dataset.load(connections), minio.sent_bytes()
-    medians = bench.medians({name: partial(load.round, server) for name, server in servers.items()})
-    if (sent := minio.sent_bytes() - sent_before) > dataset.bytes / 10:
-        raise RuntimeError(f"the caches were not warm: the origin sent {sent:.0f} bytes during the rounds")
-
-    for peer in ("nginx", "Varnish", "rclone"):
-        for measure, target in targets.items():
-            yield medians.row(work, measure, peer, target if peer == "nginx" else None)
-    yield medians.row(f"{work}, default rule", next(iter(targets)), "nginx", ours="defaults")
+    best = "a plain 4 KiB hit"
+    contenders = {best: partial(objects.load(64).round, node)}
+    for work, (requests, _) in variants.items():
+        contenders[f"nearside, {work}"] = partial(requests.round, node)
+        contenders[f"nginx, {work}"] = partial(requests.round, nginx)
+    with objects.staying_cached():
+        rounds = bench.medians(contenders).rounds
+    for work, (_, target) in variants.items():
+        medians = Medians({name: rounds[f"{name}, {work}"] for name in ("nearside", "nginx")} | {best: rounds[best]})
+        yield from medians.rate(work, "requests/s", "nginx", target)
+        yield from medians.rate(work, "requests/s", best, at_least(0.9))
 
 
 def revalidated_ranges(bench: Bench) -> Iterator[Row]:
     """No request has If-Match, so each costs a HEAD."""
-    dataset = _shards(bench)
+    dataset = shards(bench)
     origins = [origin(bench.minio, bench.link(_NEARBY).url)]
     default, trusting = bench.node(origin=origins), bench.node(origin=origins, rule=dataset.trusted)
     dataset.warm(default, trusting)
@@ -78,30 +120,3 @@ def tail_latency(bench: Bench) -> Iterator[Row]:
     work = "warm 100 KiB objects, origin 20 ms away"
     yield medians.row(work, "p99 ms", "direct", at_most(1 / 8))
     yield medians.row(f"{work}, default rule", "p99 ms", "direct", ours="defaults")
-
-
-def from_a_peer(bench: Bench) -> Iterator[Row]:
-    yield _from_a_peer(bench, encrypt=True).row("warm 8 MiB ranges from a peer", "GB/s", "local hits")
-    in_the_clear = _from_a_peer(bench, encrypt=False)
-    yield in_the_clear.row("warm 8 MiB ranges from a peer, in the clear", "GB/s", "local hits", at_least(0.5))
-
-
-def _from_a_peer(bench: Bench, *, encrypt: bool) -> Medians:
-    """The asking node has no disk, so it owns no block and keeps no copy."""
-    dataset, secret = _shards(bench), bench.new_folder() / "secret"
-    secret.write_text(secrets.token_hex(32))
-    peers = [f"127.0.0.1:{free_port()}" for _ in range(2)]
-    owner_table, asker_table = (
-        {"name": f"node-{number}", "listen": address, "peers": peers, "secret_file": secret, "encrypt": encrypt}
-        for number, address in enumerate(peers)
-    )
-    owner = bench.node(rule=dataset.trusted, cluster=owner_table)
-    asker = bench.node(rule=dataset.trusted, cluster=asker_table, cache={"dirs": []})
-    wait_until(lambda: asker.metrics().total("nearside_peers", state="pooled"), "the nodes to meet")
-    dataset.warm(owner, asker)
-    load = dataset.load(connections=8)
-    medians = bench.medians({"nearside": partial(load.round, asker), "local hits": partial(load.round, owner)})
-    reads = partial(asker.metrics().total, "nearside_reads_total")
-    if reads(source="peer") != reads():
-        raise RuntimeError(f"only {reads(source='peer')} of {reads()} reads came from the peer")
-    return medians
