@@ -93,7 +93,8 @@ impl Proxy {
                 let response = self.prefetcher.follow(origin, &call, pin!(self.reader.serve(origin, &call))).await?;
                 note_wait(&call.target, &self.sources.rules, &response);
                 let is_hit = response.headers().get(headers::CACHE_SOURCE).is_some_and(|source| source == "hit");
-                connection.expects_hits.store(is_hit && !trace::has_asked_origin() && !access_log::is_on(), Relaxed);
+                let is_quick = is_hit && !trace::has_asked_origin() && !access_log::is_on();
+                connection.hits.store(if is_quick { connection.hits.load(Relaxed) + 1 } else { 0 }, Relaxed);
                 if call.method == Method::GET { connection.admit(response) } else { Ok(response) }
             }
             Method::PUT | Method::POST | Method::DELETE | Method::OPTIONS | Method::PATCH => {

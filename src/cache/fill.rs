@@ -4,6 +4,7 @@
 //! other callers learn only that it failed, and fetch the bytes in their own name.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -77,7 +78,8 @@ impl Cache {
         fills.followers += usize::from(is_follower);
         let (progress, watched) = watch::channel(None);
         let (is_peer_hit, name, is_void, abandoned) = Default::default();
-        let provenance = Arc::new(Provenance { hops, is_peer_hit, name, is_void, abandoned });
+        let provenance =
+            Arc::new(Provenance { hops, is_peer_hit, name, is_void, abandoned, advanced_at: Instant::now().into() });
         fills.by_place.insert(key, Fill(watched, provenance.clone()));
         FillEntry::Ours(FillGuard {
             cache: self.clone(),
@@ -153,7 +155,10 @@ impl FillGuard {
         priority: Priority,
         source: impl Future<Output = Option<ByteStream>>,
     ) -> std::io::Result<()> {
-        let announce = |data, readable| drop(self.progress.send_replace(Some(Progress { block, data, readable })));
+        let announce = |data, readable| {
+            *self.provenance.advanced_at.lock() = Instant::now();
+            self.progress.send_replace(Some(Progress { block, data, readable }));
+        };
         // Another fill may have ended between the caller's look and its claim.
         if self.cache.holds(&block)
             && let Some(data) = self.cache.find(&block).await

@@ -193,7 +193,7 @@ impl Index {
     /// False while evicted segments take space that has been promised.
     pub fn is_reclaimed(&self) -> bool {
         let order = self.order.lock();
-        order.reclaiming == 0 || order.used() + order.reclaiming <= self.capacity + 2 * self.segment_bytes
+        order.reclaiming == 0 || order.used() + order.reclaiming <= self.capacity + self.segment_bytes
     }
 
     pub fn release_from_spool(&self, cost: u64) {

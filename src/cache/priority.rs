@@ -63,7 +63,7 @@ impl Cache {
                 index.transfer(&block, &from, Priority::Spare);
             }
             for segment in index.segments.all() {
-                volume.segments.visit(&segment, |block, _| {
+                let _ = volume.segments.visit(&segment, |block, _| {
                     if is_anothers(&block.key) {
                         index.transfer_packed(block.key.object, &from, Priority::Spare);
                     }

@@ -12,6 +12,7 @@ use crate::cache::block::{Block, BlockKey};
 use crate::cache::label::LabelName;
 use crate::cache::object::ObjectId;
 use crate::cache::segments::backlog::Job;
+use crate::cache::segments::format::Line;
 use crate::cache::volume::Volume;
 use crate::disk::{FileError, Labelled};
 use crate::s3::Prefix;
@@ -43,7 +44,7 @@ impl Cache {
     }
 
     /// Ends the pins within the prefix, drops the objects' blocks and those that `search` finds, and gives the space
-    /// freed. The files are gone when it succeeds.
+    /// freed. The bytes are gone when a call with a search succeeds.
     pub async fn evict(
         self: &Arc<Self>,
         prefix: Prefix,
@@ -84,7 +85,8 @@ impl Cache {
             }
             let unpinned = released.iter().filter(|key| key.is_first() && is_chosen(key)).map(|key| &key.object);
             freed += objects.iter().chain(unpinned).map(|it| volume.index.remove_packed_object(*it)).sum::<u64>();
-            for job in [Job::Erase, Job::Rewrite] {
+            // Only once all are dead, or each batch of objects would copy those of the later ones.
+            for job in [Job::Erase, Job::Rewrite].into_iter().filter(|_| search != Search::None) {
                 failure = volume.segments.clean(job, usize::MAX).err().map(|error| volume.failure(&error)).or(failure);
             }
         }
@@ -125,8 +127,9 @@ impl Volume {
             return Err(self.failure(&"its disk is set aside"));
         }
         let start = LabelName::of_prefix(prefix).0;
-        self.segments.visit_all(|block, line| under.extend(line.name.starts_with(&start).then_some(block.key.object)));
-        Ok(())
+        let visit =
+            |block: &Block, line: &Line<'_>| under.extend(line.name.starts_with(&start).then_some(block.key.object));
+        self.segments.visit_all(visit).map_err(|error| self.failure(&error))
     }
 
     fn remove_file(&self, block: &Block) -> io::Result<()> {

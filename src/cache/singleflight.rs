@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -55,6 +56,8 @@ pub struct Provenance {
     pub(super) name: OnceLock<LabelName>,
     pub(super) is_void: Arc<Mutex<bool>>,
     pub(super) abandoned: CancellationToken,
+    /// When it began, or last gave its readers more.
+    pub(super) advanced_at: Mutex<Instant>,
 }
 
 impl Provenance {
@@ -82,6 +85,13 @@ impl Fill {
         // The fill's task, the table of fills and this view.
         if Arc::strong_count(&self.1) <= 3 {
             self.1.abandoned.cancel();
+        }
+    }
+
+    pub async fn stalled_for(&self, time: Duration) {
+        let left = || time.checked_sub(self.1.advanced_at.lock().elapsed());
+        while let Some(left) = left() {
+            tokio::time::sleep(left).await;
         }
     }
 

@@ -18,6 +18,8 @@ use crate::faults;
 use crate::telemetry::metrics::{self, Counted};
 
 const PERIOD: Duration = Duration::from_millis(100);
+/// For the search through all segments, and after a failure.
+const SLOW_PERIOD: Duration = Duration::from_secs(1);
 /// Bounds what deletes can cost the disk, as one can have a whole segment rewritten.
 const REWRITTEN_BYTES_PER_SECOND: f64 = 32e6;
 const STEPS_PER_PERIOD: usize = 32;
@@ -71,32 +73,34 @@ impl Volume {
         tracing::info!(dir = %self.dir.display(), files, segments, "cache folder scanned");
     }
 
-    /// Gives how many bytes it has copied.
-    fn clean(&self, job: Job, most: usize) -> u64 {
-        let warn = |error: io::Error| tracing::warn!(dir = %self.dir.display(), %error, "cannot delete a segment");
-        self.segments.clean(job, most).map_err(warn).unwrap_or(0)
+    /// One period's work. Rewrites wait until `next_rewrite`, which it moves on.
+    fn clean(&self, next_rewrite: &mut Instant) -> io::Result<()> {
+        self.segments.clean(Job::Erase, usize::MAX)?;
+        for _ in 0..STEPS_PER_PERIOD {
+            if self.index.backlog.count(Job::Rewrite) > 0 && *next_rewrite < Instant::now() + PERIOD {
+                let copied = self.segments.clean(Job::Rewrite, 1)? as f64;
+                *next_rewrite =
+                    Instant::now().max(*next_rewrite) + Duration::from_secs_f64(copied / REWRITTEN_BYTES_PER_SECOND);
+            }
+        }
+        // Survivors have taken space.
+        self.remove_now(self.index.trim(Priority::IfReused));
+        self.index.catch_up(STEPS_PER_PERIOD);
+        Ok(())
     }
 }
 
 fn keep_cleaning(volume: &Weak<Volume>, index: &Index) {
-    let mut next_rewrite = Instant::now();
+    let (mut next_rewrite, mut next_search) = (Instant::now(), Instant::now());
     while let Some(volume) = volume.upgrade() {
-        let is_healthy = volume.disk.is_healthy();
-        if is_healthy {
-            volume.clean(Job::Erase, usize::MAX);
-            for _ in 0..STEPS_PER_PERIOD {
-                if index.backlog.count(Job::Rewrite) > 0 && next_rewrite < Instant::now() + PERIOD {
-                    let copied = volume.clean(Job::Rewrite, 1) as f64;
-                    next_rewrite =
-                        next_rewrite.max(Instant::now()) + Duration::from_secs_f64(copied / REWRITTEN_BYTES_PER_SECOND);
-                }
-            }
-            // Survivors have taken space.
-            volume.remove_now(index.trim(Priority::IfReused));
-            index.catch_up(STEPS_PER_PERIOD);
+        if next_search < Instant::now() && index.backlog.count(Job::Rewrite) == 0 {
+            index.most_mixed().inspect(|segment| index.ask_for_rewrite(segment));
+            next_search = Instant::now() + SLOW_PERIOD;
         }
+        let is_well = volume.disk.is_healthy()
+            && volume.clean(&mut next_rewrite).inspect_err(|error| volume.note_failed_write(error)).is_ok();
         drop(volume);
-        if is_healthy { index.backlog.pause(PERIOD) } else { std::thread::sleep(PERIOD) }
+        if is_well { index.backlog.pause(PERIOD) } else { std::thread::sleep(SLOW_PERIOD) }
     }
 }
 
@@ -104,7 +108,7 @@ impl Cache {
     /// Marks the last dead entries as such, so that the next start does not list them again.
     pub async fn close(&self) {
         let erase = |volume: Arc<Volume>| async move {
-            volume.disk.clone().clean_up(move || _ = volume.clean(Job::Erase, usize::MAX)).await;
+            volume.disk.clone().clean_up(move || _ = volume.segments.clean(Job::Erase, usize::MAX)).await;
         };
         let _ = tokio::time::timeout(CLOSE_TIMEOUT, join_all(self.healthy_volumes().cloned().map(erase))).await;
     }

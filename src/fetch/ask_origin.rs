@@ -16,7 +16,7 @@ use crate::fetch::options::Bypass;
 use crate::fetch::run::Followers;
 use crate::fetch::source::BlockSource;
 use crate::metadata::validations::Ticket;
-use crate::origin::TrafficClass;
+use crate::origin::{TrafficClass, is_trouble};
 use crate::s3::{ByteStream, Reply, S3Error, range_in, stream};
 use crate::staging::{POINTER_HEADER, Pointer};
 use crate::telemetry::trace;
@@ -56,11 +56,6 @@ pub enum Opening {
     Part { grain: Grain, wants_checksums: bool },
     /// An object that is expected to fit in one block.
     Whole(Priority),
-}
-
-/// Whether the status says nothing of the object or the caller.
-pub fn is_trouble(status: StatusCode) -> bool {
-    status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS
 }
 
 /// Tells the circuit breaker how a request to the origin fares.
@@ -240,7 +235,7 @@ pub async fn by_head(fetcher: &Fetcher, method: &Method) -> Result<Verdict, S3Er
     let (ticket, status, head) = shared_head(fetcher).await?;
     if !status.is_success() {
         // A GET needs the error's document. And the checksums asked for here can need more rights than a plain HEAD.
-        if method != Method::HEAD || !(status == StatusCode::NOT_FOUND || status.is_server_error()) {
+        if method != Method::HEAD || !(status == StatusCode::NOT_FOUND || is_trouble(status)) {
             return Ok(Verdict::Unclear(Bypass::Refused));
         }
         let mut reply = Reply::new(stream::once(Default::default()));

@@ -18,7 +18,7 @@ use crate::fetch::messages::{DESCRIPTION, Describe, Description, Need};
 use crate::fetch::source::BlockSource;
 use crate::metadata::answers::{Recalled, Terms};
 use crate::net::Body;
-use crate::origin::{Origins, TrafficClass};
+use crate::origin::{Origins, TrafficClass, is_trouble};
 use crate::s3::{HeadersExt, S3Error, headers, to_base64};
 
 /// With fewer records in the pool, HEADs are cheaper than a page of a listing.
@@ -100,7 +100,7 @@ async fn from_origin(fetcher: &Fetcher, asked: &Describe, priority: Priority) ->
     match verdict {
         Ok(Some(Verdict::Allowed(validated))) => Ok((validated, [began; 2])),
         Ok(Some(Verdict::Refused(reply))) if reply.status() == StatusCode::NOT_FOUND => Err(Description::Missing),
-        Ok(Some(Verdict::Refused(reply))) if ask_origin::is_trouble(reply.status()) => Err(Description::Failed),
+        Ok(Some(Verdict::Refused(reply))) if is_trouble(reply.status()) => Err(Description::Failed),
         Err(_) => Err(Description::Failed),
         _ => Err(Description::Unknown),
     }

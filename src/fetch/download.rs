@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use tokio::task::JoinHandle;
 
-use crate::cache::{BLOCK_BYTES, Block, Grain, ObjectInfo, Priority, Urgency};
+use crate::cache::{BLOCK_BYTES, Block, Fill, Grain, ObjectInfo, Priority, Urgency};
 use crate::cluster::view::Route;
 use crate::fetch::extent::{Extent, overlap};
 use crate::fetch::fetcher::{FetchError, Fetcher};
@@ -20,6 +21,8 @@ use crate::telemetry::metrics;
 /// After this many failures at one place, the cache is left out.
 const TRIES_THROUGH_CACHE: u32 = 2;
 const MAX_TRIES: u32 = 5;
+/// The origin may be failing only the caller whose fill it is.
+const MAX_JOINED_STALL: Duration = Duration::from_secs(3);
 
 pub struct Download {
     fetcher: Arc<Fetcher>,
@@ -33,6 +36,8 @@ pub struct Download {
     /// Whether a source has answered. Until then a prefetch would only multiply what a throttled read costs.
     has_begun: bool,
     has_met_expiry: bool,
+    /// Whether `source` is a fill that another read began.
+    has_joined: bool,
     /// The end of the slices that it has had the origin send. They are no hits, even if on disk when they are read.
     fetched_until: u64,
     prefetcher: Prefetcher,
@@ -74,6 +79,7 @@ impl Download {
             failures: 0,
             has_begun: false,
             has_met_expiry: false,
+            has_joined: false,
             checking: None,
         }
     }
@@ -83,7 +89,10 @@ impl Download {
         self.outlast_keys().await;
         self.has_begun = self.source.is_some();
         self.prefetch();
-        let (first, status) = self.next().await?;
+        self.fetcher.tries.withhold_status(true);
+        let first = self.next().await;
+        self.fetcher.tries.withhold_status(false);
+        let (first, status) = first?;
         self.has_begun = true;
         // The client has taken nothing yet.
         self.prefetch_from(self.range.start);
@@ -133,6 +142,9 @@ impl Download {
                         false => status.count_bytes(segment.len()),
                     }
                     self.rest.start += segment.len() as u64;
+                    if self.rest.is_empty() {
+                        self.prefetcher.detach();
+                    }
                     if self.rest.start >= source.end() {
                         self.failures = 0;
                         self.check_next_block();
@@ -150,7 +162,7 @@ impl Download {
                         return Err(cause);
                     }
                     self.failures += 1;
-                    if self.failures >= MAX_TRIES {
+                    if self.failures >= MAX_TRIES || self.fetcher.tries.has_broken_too_often() {
                         return Err(FetchError::Failed(error));
                     }
                 }
@@ -182,8 +194,15 @@ impl Download {
         let (block, data, readable) = match source {
             BlockSource::Stored(block, data) => (*block, data.clone(), block.len()),
             BlockSource::Filling(block, fill) => {
-                let (data, readable) =
-                    fill.reach(block, self.rest.start - block.range().start).await.ok_or_else(broken)?;
+                let mut stalled = std::pin::pin!(self.stall_of(fill.clone()));
+                let (data, readable) = tokio::select! {
+                    biased;
+                    reached = fill.reach(block, self.rest.start - block.range().start) => reached.ok_or_else(broken)?,
+                    () = &mut stalled, if self.has_joined => {
+                        self.failures = self.failures.max(TRIES_THROUGH_CACHE - 1);
+                        return Err(broken());
+                    }
+                };
                 (*block, data, readable)
             }
             BlockSource::Direct(body, end, _) => {
@@ -201,6 +220,20 @@ impl Download {
             Err(error) => {
                 Box::pin(self.fetcher.sources.cache.reject(&block, &error)).await;
                 Err(S3Error::internal(format!("A cached block cannot be read: {error}.")))
+            }
+        }
+    }
+
+    /// Ends when another's fill has stood still for too long, and the origin's budget allows a request beside it.
+    fn stall_of(&self, fill: Fill) -> impl Future<Output = ()> + use<> {
+        let origin = self.fetcher.origin().clone();
+        async move {
+            loop {
+                fill.stalled_for(MAX_JOINED_STALL).await;
+                if origin.may_overtake() {
+                    return;
+                }
+                tokio::time::sleep(MAX_JOINED_STALL).await;
             }
         }
     }
@@ -246,6 +279,8 @@ impl Download {
                 wanted = slice;
             }
         }
+        let is_own = self.prefetcher.has_fetched(self.rest.start) || self.rest.start < self.fetched_until;
+        self.has_joined = !is_own && cache.filling(&wanted.key).is_some();
         if let Some(route) = self.fetcher.route(&wanted.key) {
             return Box::pin(self.source_at_peer(route, wanted)).await;
         }
@@ -281,16 +316,13 @@ impl Download {
         self.rest.start..self.rest.end.min(self.block_at(Grain::Block, self.rest.start).range().end)
     }
 
-    /// Whether small reads have asked for half of this block, or have come into it from the one before.
+    /// Whether small reads have touched half of this block.
     fn is_worth_fetching(&self, whole: &Block) -> bool {
-        let holds = |grain, offset| self.fetcher.sources.cache.holds(&self.block_at(grain, offset));
+        let holds = |offset: &u64| self.fetcher.sources.cache.holds(&self.block_at(Grain::Slice, *offset));
         let (block, slice_bytes) = (whole.range(), Grain::Slice.bytes());
-        let is_sequential = (block.start..block.start + slice_bytes).contains(&self.range.start)
-            && block.start > 0
-            && holds(Grain::Block, block.start - 1);
         let others = block.clone().step_by(slice_bytes as usize).filter(|offset| !self.range.contains(offset));
-        let earlier = others.filter(|offset| holds(Grain::Slice, *offset)).count() as u64 * slice_bytes;
-        is_sequential || (earlier > slice_bytes && 2 * (earlier + overlap(&self.range, &block)) >= whole.len())
+        let earlier = others.filter(holds).count() as u64 * slice_bytes;
+        earlier > slice_bytes && 2 * (earlier + overlap(&self.range, &block)) >= whole.len()
     }
 
     /// hyper asks for more only when all but a little of what it has is in the socket.

@@ -334,7 +334,11 @@ impl Fetcher {
         let adopt = async move { first.0.adopt(&first.1, &block).await };
         let source = async move {
             let (fetcher, info) = second;
-            let keep = |error| *fetcher.failure.lock() = (urgency == Urgency::Now).then_some((block.key, error));
+            let keep = |error| {
+                if urgency == Urgency::Now {
+                    *fetcher.failure.lock() = Some((block.key, error));
+                }
+            };
             fetcher.get_pinned(&info, &(block.range().start..end)).await.map_err(keep).ok()
         };
         let class = match (urgency, priority) {

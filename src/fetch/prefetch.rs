@@ -69,6 +69,11 @@ impl Prefetcher {
         }
     }
 
+    /// Lets its fills run to their end, for requests that have yet to come.
+    pub fn detach(&mut self) {
+        self.started.clear();
+    }
+
     /// Whether this node fetched the byte at `offset` for this reader. Offsets must not fall from call to call.
     pub fn has_fetched(&mut self, offset: u64) -> bool {
         while self.started.front().is_some_and(|(range, _)| range.end <= offset) {
@@ -101,8 +106,7 @@ pub fn follow_sequential_read(
     if let Some((ahead, until)) = missing_ahead(sources, object, info, range, &step) {
         let mut prefetcher = Prefetcher { end: ahead.end, until, started: VecDeque::new() };
         prefetcher.advance(&fetcher(), info, ahead);
-        // They are for requests that have yet to come.
-        prefetcher.started.clear();
+        prefetcher.detach();
         return sources.sequential_reads.note(step, prefetcher.until);
     }
     sources.sequential_reads.note(step, 0);

@@ -32,8 +32,8 @@ pub struct Connection {
     pub(super) serial: AtomicU64,
     /// hyper sends no `100 Continue` for an empty body, and botocore then hangs on its next request.
     pub owes_continue: AtomicBool,
-    /// The latest request was a hit, so the next may take the shortcut.
-    pub expects_hits: AtomicBool,
+    /// How many hits in a row have gone through hyper, where the shortcut might have served.
+    pub hits: AtomicU64,
     /// The client may still be sending a body that nobody will read.
     pub has_unread_body: AtomicBool,
 }

@@ -36,6 +36,8 @@ const STALL_TIMEOUT_MS: u32 = 600_000;
 /// Bounds a request's head, and each piece of a body.
 const MAX_BUFFER_BYTES: usize = 256 << 10;
 const MAX_HEADERS: usize = 512;
+/// A client whose hits the shortcut never takes is offered it again after this many.
+const MAX_PATIENCE: u64 = 256;
 /// Closing on unread bytes resets the connection, which can destroy the reply before the client has read it.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -54,7 +56,7 @@ enum End {
 
 /// Why a connection has left the shortcut.
 enum Pause {
-    ForHyper,
+    ForHyper { has_answered: bool },
     Idle,
     MidReply,
 }
@@ -75,14 +77,16 @@ impl<H: Handler> ConnectionTask<H> {
         let Some(transport) = negotiated else { return };
         let connection = Connection::new(ends, matches!(transport, Transport::Tls(_)), activity.clone());
         let mut socket = Socket::new(transport, connection.clone());
+        let mut patience = 1;
         loop {
             match self.take_shortcuts(&mut socket, &connection).await {
-                Pause::ForHyper => {}
+                Pause::ForHyper { has_answered: true } => patience = 1,
+                Pause::ForHyper { has_answered: false } => patience = MAX_PATIENCE.min(2 * patience),
                 Pause::Idle => return drop(socket.shutdown().now_or_never()),
                 Pause::MidReply => return socket.reset(),
             }
             let end;
-            (socket, end) = Box::pin(self.serve_http(socket, &connection)).await;
+            (socket, end) = Box::pin(self.serve_http(socket, &connection, patience)).await;
             activity.note_buffers_freed();
             if !matches!(end, End::Commanded(Command::ReleaseBuffers)) {
                 return Box::pin(self.finish(socket, &connection, end)).await;
@@ -97,6 +101,7 @@ impl<H: Handler> ConnectionTask<H> {
             let is_served = self.refused_for.is_none() && !self.closing.is_cancelled();
             is_served.then(|| self.handler.shortcut(input, connection))?
         };
+        let mut has_answered = false;
         loop {
             let input = std::future::poll_fn(|context| match shortcut::poll_input(socket, context, answer) {
                 Poll::Pending if closing.poll_unpin(context).is_ready() || dismissed.poll_unpin(context).is_ready() => {
@@ -106,7 +111,7 @@ impl<H: Handler> ConnectionTask<H> {
             });
             let shortcut = match input.await {
                 Input::Answered(shortcut) => shortcut,
-                Input::Other => return Pause::ForHyper,
+                Input::Other => return Pause::ForHyper { has_answered },
                 Input::End => return Pause::Idle,
             };
             tokio::select! {
@@ -114,12 +119,14 @@ impl<H: Handler> ConnectionTask<H> {
                 sent = shortcut.send(socket, connection) => if sent.is_err() { return Pause::MidReply },
                 () = &mut dismissed => return Pause::MidReply,
             }
+            has_answered = true;
         }
     }
 
-    async fn serve_http(&self, socket: Socket, connection: &Arc<Connection>) -> (Socket, End) {
+    /// After `patience` hits in a row, it leaves the connection to the shortcut.
+    async fn serve_http(&self, socket: Socket, connection: &Arc<Connection>, patience: u64) -> (Socket, End) {
         let (activity, may_release_buffers) = (&connection.activity, &AtomicBool::new(true));
-        connection.expects_hits.store(false, Relaxed);
+        connection.hits.store(0, Relaxed);
         let service = service_fn(|request: Request<Incoming>| {
             activity.enter(Phase::Working);
             connection.has_unread_body.store(!request.body().is_end_stream(), Relaxed);
@@ -158,7 +165,7 @@ impl<H: Handler> ConnectionTask<H> {
                     continue;
                 }
                 let may_release_buffers = !is_closing && may_release_buffers.load(Relaxed);
-                match activity.poll_command(context, may_release_buffers, connection.expects_hits.load(Relaxed)) {
+                match activity.poll_command(context, may_release_buffers, connection.hits.load(Relaxed) >= patience) {
                     // hyper may only have yielded, just before it would close the connection.
                     Poll::Ready(Command::ReleaseBuffers) if !has_looked_again => has_looked_again = true,
                     command => return command.map(End::Commanded),

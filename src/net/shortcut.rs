@@ -57,6 +57,10 @@ pub fn poll_input(
     context: &mut Context<'_>,
     answer: impl FnOnce(&[u8]) -> Option<Shortcut>,
 ) -> Poll<Input> {
+    // Only hyper counts so much against the connection.
+    if socket.unread_len() > INPUT_BYTES {
+        return Poll::Ready(Input::Other);
+    }
     let mut space = [const { MaybeUninit::uninit() }; INPUT_BYTES];
     let mut input = ReadBuf::uninit(&mut space);
     if ready!(socket.poll_uncounted(context, &mut input)).is_err() || input.filled().is_empty() {

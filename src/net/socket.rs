@@ -64,6 +64,10 @@ impl Socket {
         }
     }
 
+    pub fn unread_len(&self) -> usize {
+        self.unread.len()
+    }
+
     /// Reads without counting the bytes against the connection, which happens if hyper gets them.
     pub fn poll_uncounted(&mut self, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if self.unread.is_empty() {

@@ -42,6 +42,7 @@ pub use delegated::{DelegatedGet, ObjectName};
 pub use detour::Detour;
 pub use request::{OriginRequest, Payload, SigningScope, USER_AGENT, is_own_via};
 pub use stall::StallWatch;
+pub use traffic::is_trouble;
 pub use transport::{SendError, SendErrorKind};
 pub use tries::Tries;
 

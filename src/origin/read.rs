@@ -10,6 +10,7 @@ use http::{HeaderMap, Method, Request, Response};
 use crate::backoff::{self, Backoff};
 use crate::faults;
 use crate::origin::address::Address;
+use crate::origin::budget::Budget;
 use crate::origin::class::TrafficClass;
 use crate::origin::connections::Connection;
 use crate::origin::credentials::Signer;
@@ -133,7 +134,8 @@ impl Read {
         if faults::is_on("no_hedges") {
             return false;
         }
-        let is_hedge = !self.is_listing() && self.traffic.hedges.take();
+        let take = if self.class == TrafficClass::Client { Budget::take } else { Budget::take_spare };
+        let is_hedge = !self.is_listing() && take(&self.traffic.hedges);
         let is_retry = !is_hedge && waited >= self.overdue().get() && self.traffic.may_retry(self.class);
         metrics::ORIGIN_HEDGES.inc_by(is_hedge.into());
         metrics::ORIGIN_RETRIES.inc_by(is_retry.into());

@@ -39,12 +39,12 @@ fn content_of(reply: &Reply) -> Option<(Version, Range<u64>)> {
 }
 
 /// Any reply that cannot be resumed stays as it is.
-pub fn resumable(read: Read, reply: Reply) -> Reply {
+pub fn resumable(read: Read, tries: Tries, reply: Reply) -> Reply {
     let content = read.is_of_object_bytes().then(|| content_of(&reply)).flatten();
     let Some((version, rest)) = content.filter(|(_, range)| !range.is_empty()) else { return reply };
     reply.map(|body| {
         let (stride, object) = (Stride::at(rest.start, &read), Arc::new(Object { read, version }));
-        let resumed = Resumed { object, body, body_at: rest.start, rest, stride, hedge: None };
+        let resumed = Resumed { object, tries, body, body_at: rest.start, rest, stride, hedge: None };
         stream::try_unfold(Box::new(resumed), |mut resumed| async move {
             Ok(resumed.next().await?.map(|piece| (piece, resumed)))
         })
@@ -116,6 +116,7 @@ impl Stride {
 
 struct Resumed {
     object: Arc<Object>,
+    tries: Tries,
     rest: Range<u64>,
     body: ByteStream,
     /// The offset of `body`'s next byte. A hedge's may lie before `rest`.
@@ -193,7 +194,10 @@ impl Resumed {
 
     async fn reopen(&mut self, error: S3Error) -> Result<(), S3Error> {
         let read = self.object.read_of(&self.rest);
-        let Some(patience) = read.patience(true) else { return Err(error) };
+        let is_counted = self.tries.count_break();
+        let Some(patience) = read.patience(true).filter(|_| !self.tries.has_broken_too_often()) else {
+            return Err(error);
+        };
         let (since, tries, backoff) = self.stride.retrying.get_or_insert_with(|| {
             let tries = Tries::new(&Method::GET);
             tries.note_reply_begun();
@@ -204,6 +208,7 @@ impl Resumed {
         metrics::ORIGIN_RETRIES.inc();
         self.hedge = None;
         tokio::time::sleep(read.patient_pause(backoff)).await;
+        let tries = if is_counted { &self.tries } else { &*tries };
         let reply = tokio::time::timeout(left, read.send(tries)).await.map_err(|_| error)??;
         (self.body_at, self.body) = (self.rest.start, self.object.body_of(reply, self.rest.clone())?);
         Ok(())

@@ -64,6 +64,13 @@ impl Origin {
         Ok(self.read_in_region(signer, outgoing, tries).await?)
     }
 
+    /// Takes a retry from the budget, for a read beside another's that has stalled.
+    pub fn may_overtake(&self) -> bool {
+        let may = !crate::faults::is_on("no_hedges") && self.traffic.may_retry(TrafficClass::Client);
+        metrics::ORIGIN_RETRIES.inc_by(may.into());
+        may
+    }
+
     /// A streamed body cannot be sent again after a redirect, so the first one for a bucket waits for this.
     pub async fn find_region(&self, signer: &Signer, bucket: &str) {
         if self.bucket_regions.contains_key(bucket) {
@@ -98,8 +105,9 @@ impl Origin {
     pub(super) async fn send_read(&self, head: Head, tries: &Tries) -> Result<Reply, SendError> {
         let read = Read { traffic: self.traffic.clone(), head, class: TrafficClass::current() };
         let own = Tries::new(&Method::HEAD);
-        let reply = read.send(if read.class == TrafficClass::Client { tries } else { &own }).await?;
-        Ok(resumable(read, reply))
+        let tries = if read.class == TrafficClass::Client { tries } else { &own };
+        let reply = read.send(tries).await?;
+        Ok(resumable(read, tries.clone(), reply))
     }
 
     async fn write(

@@ -88,6 +88,11 @@ impl Traffic {
     }
 }
 
+/// Whether the status says nothing of the object or the caller.
+pub fn is_trouble(status: StatusCode) -> bool {
+    status.is_server_error() || is_throttle(status)
+}
+
 pub fn is_throttle(status: StatusCode) -> bool {
     matches!(status.as_u16(), 429 | 503)
 }

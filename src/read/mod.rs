@@ -19,7 +19,6 @@ use http::{HeaderMap, Method, Response, StatusCode, header};
 
 use crate::auth::S3Request;
 use crate::cache::{Block, Grain};
-use crate::fetch::ask_origin::is_trouble;
 use crate::fetch::download::Download;
 use crate::fetch::fetcher::{FetchError, Fetcher};
 use crate::fetch::options::{Bypass, ReadOptions};
@@ -27,7 +26,7 @@ use crate::fetch::source::CacheStatus;
 use crate::fetch::validate::{self, Validated, Verdict};
 use crate::fetch::{Sources, load, prefetch};
 use crate::net::Body;
-use crate::origin::{Origin, S3Client};
+use crate::origin::{Origin, S3Client, is_trouble};
 use crate::read::staged::{Checked, Starts};
 use crate::s3::{HeadersExt, Operation, Reply, S3Error, condition, headers, without_query};
 use crate::staging::{IfLost, Staging};
@@ -161,17 +160,25 @@ impl Reader {
             }
             return Ok(Outcome::Served(response, if is_cached { CacheStatus::Hit } else { CacheStatus::Miss }));
         }
-        if options.range.is_some() && options.cache_mode.may_fill() {
-            prefetch::follow_sequential_read(&self.sources, key.object, &info, &range, || fetcher.clone());
-        }
+        // Only for a read that succeeds, or each prefetch would add to what a throttled one costs.
+        let follow = || {
+            if options.range.is_some() && options.cache_mode.may_fill() {
+                prefetch::follow_sequential_read(&self.sources, key.object, &info, &range, || fetcher.clone());
+            }
+        };
         if opening.is_none()
             && let Some(segment) = self.sources.cache.try_get_range(key.object, &info, &range)
         {
+            follow();
             CacheStatus::Hit.count_bytes(segment.len());
             return Ok(Outcome::Served(response.map(|_| Body::new(segment, None)), CacheStatus::Hit));
         }
-        Ok(match Box::pin(Download::new(fetcher.clone(), info, options, range).opened_by(opening).start()).await {
-            Ok((body, source)) => Outcome::Served(response.map(|_| body), source),
+        let download = || Download::new(fetcher.clone(), info.clone(), options, range.clone());
+        Ok(match Box::pin(download().opened_by(opening).start()).await {
+            Ok((body, source)) => {
+                follow();
+                Outcome::Served(response.map(|_| body), source)
+            }
             Err(FetchError::Changed) => Outcome::Changed,
             Err(FetchError::Refused(reply)) if is_trouble(reply.status()) => Outcome::Relayed(*reply),
             Err(FetchError::Refused(_)) => {

@@ -14,7 +14,7 @@ use crate::listing::{
     Event, Listing, Listings, PAGE_ENTRIES, Page, PageText, Permit, PermitKey, Span, Terms, Unusable,
 };
 use crate::metadata::change::Change;
-use crate::origin::{Origin, OriginRequest, S3Client};
+use crate::origin::{Origin, OriginRequest, S3Client, is_trouble};
 use crate::read::show_pointers::{list_again, show_pointers};
 use crate::s3::{Reply, S3Error, Target, bears_on_permission, collect, xml};
 use crate::staging::Staging;
@@ -250,9 +250,7 @@ impl Pages<'_> {
                     Ok((head.headers, document.map_err(|error| S3Error::unavailable(error.message))?))
                 }
                 StatusCode::NOT_IMPLEMENTED => Err(Failure::Unclear),
-                status if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
-                    Err(Failure::Unreachable(Ok(Box::new(reply))))
-                }
+                status if is_trouble(status) => Err(Failure::Unreachable(Ok(Box::new(reply)))),
                 // An expired token is a 400 too.
                 status => {
                     note_refusal(self.sources, self.call, self.listing).await;

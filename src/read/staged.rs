@@ -39,8 +39,8 @@ pub enum Checked {
 #[derive(Default)]
 pub struct Starts {
     pub is_last: bool,
-    /// The version that the key held just after the origin had refused the GET.
-    refused: Option<Version>,
+    /// What the key held just after the origin had refused the GET.
+    refused: Option<Option<Version>>,
 }
 
 /// Finds out whether the origin's reply to the client's own request is about a pointer.
@@ -72,14 +72,16 @@ pub async fn check(
     let object = match KeyState::of(&S3Client::new(origin, call.signer()), &call.head_of(&call.target)).await? {
         KeyState::Pointer(_, head) => return Ok(Checked::Pointer(head)),
         _ if is_pointer && status < 400 => return Ok(Checked::Outdated),
-        KeyState::Missing if !starts.is_last => return Ok(Checked::Outdated),
+        KeyState::Missing if !starts.is_last && starts.refused.replace(None) != Some(None) => {
+            return Ok(Checked::Outdated);
+        }
         KeyState::Object(head) if !starts.is_last => ObjectInfo::from_reply(StatusCode::OK, &head),
         _ => None,
     };
     let is_outdated = object.is_some_and(|object| match status {
         // If the object was there before the GET too, no pointer caused the refusal.
         403 => {
-            starts.refused.replace(object.version) != Some(object.version)
+            starts.refused.replace(Some(object.version)) != Some(Some(object.version))
                 && !object.is_archived()
                 && !object.uses_kms()
                 && call.target.query.iter().all(|(name, _)| name != "versionId")

@@ -7,7 +7,7 @@ use http::{HeaderMap, Method, StatusCode};
 
 use crate::backoff::{self, Backoff};
 use crate::faults;
-use crate::origin::{OriginRequest, S3Client, Signer};
+use crate::origin::{OriginRequest, S3Client, Signer, is_trouble};
 use crate::s3::{S3Error, Target};
 use crate::staging::Staging;
 use crate::staging::guard::Guard;
@@ -47,7 +47,7 @@ impl KeyState {
         match reply.status {
             StatusCode::OK => Self::in_head(reply.headers),
             StatusCode::NOT_FOUND => Ok(Self::Missing),
-            status if status.is_server_error() => {
+            status if is_trouble(status) => {
                 Err(S3Error::unavailable(format!("The origin answered {status} to a HEAD of {}.", request.target)))
             }
             _ => Ok(Self::Hidden),

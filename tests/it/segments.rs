@@ -57,7 +57,8 @@ async fn a_torn_tail_loses_only_itself() -> Result<()> {
         }
         rig.node.process.kill()?;
         let file = fs::File::options().write(true).open(rig.node.blocks()[0].file.with_extension(extension))?;
-        file.set_len(file.metadata()?.len() - 7)?;
+        let end = if extension == "data" { rig.node.blocks()[4].extent.end } else { file.metadata()?.len() };
+        file.set_len(end - 7)?;
         rig.crash_and_restart().await?;
         // Nothing lists the torn bytes, so no delete could find them later.
         until("the torn bytes are gone", async || Ok(!rig.node.keeps(&objects[4].0[..100]))).await?;

@@ -1,6 +1,7 @@
 //! What is known of each segment: its size, how much of it lives, and when it was used.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
@@ -14,6 +15,7 @@ use crate::disk::TrustedFile;
 const SHARDS: u32 = 256;
 /// The unused ends of two files' last pages, and their directory entries.
 const OVERHEAD_BYTES: u64 = 8704;
+const LANDMARK_BYTES: u32 = 8 << 10;
 /// A hit writes the time only if it has moved this far.
 const HIT_GRAIN: Tick = 1000;
 
@@ -32,6 +34,8 @@ pub struct State {
     pub live: [u64; 4],
     /// The offsets of dead entries that are not yet erased.
     pub dead: Vec<u32>,
+    /// For a line in each few pages of the index file: its entry's offset, and its own.
+    pub landmarks: Vec<(u32, u32)>,
     pub takes_entries: bool,
     pub awaits_rewrite: bool,
     /// Its entries are being moved or dropped, or have been.
@@ -43,6 +47,19 @@ pub struct State {
 impl State {
     pub fn size(&self) -> u64 {
         self.data_len + self.index_len + OVERHEAD_BYTES
+    }
+
+    pub fn note_line(&mut self, offset: u32, at: u32) {
+        if self.landmarks.last().is_none_or(|(_, last)| at - last >= LANDMARK_BYTES) {
+            self.landmarks.push((offset, at));
+        }
+    }
+
+    /// The part of the index file with the line of the entry at `offset`.
+    pub fn lines_around(&self, offset: u32) -> Option<Range<u64>> {
+        let next = self.landmarks.partition_point(|(first, _)| *first <= offset);
+        let start_of = |place| self.landmarks.get(place).map(|(_, at): &(u32, u32)| u64::from(*at));
+        Some(start_of(next.checked_sub(1)?)?..start_of(next).unwrap_or(self.index_len))
     }
 
     /// Whether over a quarter of it is dead.

@@ -72,14 +72,24 @@ fn decode(mut bytes: &[u8]) -> Option<Line<'_>> {
 
 /// Each line of an index file, with where it begins. What is damaged or torn gives `None`.
 pub fn lines(file: &[u8]) -> impl Iterator<Item = Option<(usize, Line<'_>)>> {
-    let mut at = if file.starts_with(HEAD) { HEAD.len() } else { file.len() };
-    let lines = std::iter::from_fn(move || {
-        let (start, rest) = (at, file.get(at..).filter(|rest| !rest.is_empty())?);
+    let rest = file.strip_prefix(HEAD);
+    rest.is_none().then_some(None).into_iter().chain(lines_from(HEAD.len(), rest.unwrap_or_default()))
+}
+
+/// The same for a part of the file that begins with a line, at `base`.
+pub fn lines_from(base: usize, part: &[u8]) -> impl Iterator<Item = Option<(usize, Line<'_>)>> {
+    let mut at = 0;
+    std::iter::from_fn(move || {
+        let (start, rest) = (base + at, part.get(at..).filter(|rest| !rest.is_empty())?);
         let len = FIXED_BYTES + usize::from(rest.get(4).copied().unwrap_or(0));
         at += len;
         Some(rest.get(..len).and_then(decode).map(|line| (start, line)))
-    });
-    (!file.starts_with(HEAD)).then_some(None).into_iter().chain(lines)
+    })
+}
+
+/// Of the start and the end of an entry with this much data.
+pub fn alignment_for(len: u64) -> u64 {
+    if len <= SMALL_BYTES { ALIGNMENT } else { PAGE_BYTES.max(rustix::param::page_size() as u64) }
 }
 
 #[cfg(test)]

@@ -107,8 +107,11 @@ impl Index {
 
     /// The tier for a new entry. A record goes with what is there of its object.
     pub fn tier_of_new(&self, order: &EvictionOrder, block: &Block, priority: Priority) -> Tier {
-        match self.objects.read(block.key.object, |entry| Some(entry.tier)) {
-            Some(held) if held == Tier::Pinned || (block.key.is_record() && priority != Priority::Pinned) => held,
+        match self.objects.read(block.key.object, |entry| Some((entry.tier, entry.locations[BLOCK]))) {
+            Some((held, first)) if block.key.is_record() && (first.is_some() || priority != Priority::Pinned) => held,
+            Some((Tier::Pinned, first)) => {
+                order.tier_for(Priority::Pinned, block.cost().saturating_sub(first.map_or(0, Location::cost)))
+            }
             _ => order.tier_for(priority, block.cost()),
         }
     }
@@ -191,6 +194,10 @@ impl Index {
             let cost = locations.into_iter().flatten().map(Location::cost).sum();
             let tier = if from.contains(&held) { order.tier_for(priority, cost) } else { held };
             self.edit(order, self.objects.hash(object), |entry| entry.tier = tier);
+            // Or the rest of a `warm` could displace what it has just found.
+            for location in locations.into_iter().flatten().filter(|_| priority == Priority::Wanted) {
+                self.segments.with(location.segment(), |segment| segment.last_use.store(self.now(), Relaxed));
+            }
             Some(tier)
         })
     }
@@ -295,6 +302,28 @@ impl Index {
             order.transfer(Unit::Segment(segment.number), &stats, Tier::Spare, self);
             Some(())
         });
+    }
+
+    /// In a full cache: the segment with the most bytes that it keeps from being evicted in their turn. Those are spare
+    /// copies, and in the pinned part, if that has grown too large, whatever is not pinned.
+    pub fn most_mixed(&self) -> Option<Arc<SegmentFile>> {
+        let (has_spares, is_overpinned) = self.change(|order| {
+            (
+                order.packed[Tier::Spare as usize] > 0,
+                order.held() - order.reserved - order.spooled > order.lasting_capacity(),
+            )
+        });
+        (is_overpinned || (has_spares && !self.has_free_space(self.segment_bytes))).then_some(())?;
+        let misplaced = |segment: Arc<SegmentFile>| {
+            let state = segment.state.lock();
+            let bytes = match state.listing?.1 {
+                Tier::Pinned if is_overpinned => state.written - state.live[Tier::Pinned as usize],
+                Tier::Spare => 0,
+                _ => state.live[Tier::Spare as usize],
+            };
+            (32 * bytes > state.written).then(|| (bytes, segment.clone()))
+        };
+        self.segments.all().into_iter().filter_map(misplaced).max_by_key(|(bytes, _)| *bytes).map(|(_, it)| it)
     }
 
     /// Drops the entries that a damaged index file did not list. It looks at every object.

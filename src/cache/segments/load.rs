@@ -1,6 +1,7 @@
 //! Reads the segments' index files: into the index at a start, and later to find objects by their names or places.
 
 use std::collections::{BTreeSet, HashSet};
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -32,20 +33,26 @@ impl SegmentStore {
         let names: BTreeSet<_> = files.filter_map(|file| name_of(file.file_name().to_str()?)).collect();
         self.last_name.store(names.last().copied().unwrap_or(0), Relaxed);
         for name in names {
-            if self.load_one(name, pins, dropped).is_none() {
-                let _ = self.remove_files(name);
+            match self.read_index(name) {
+                Ok(file) if self.load_one(name, &file, pins, dropped).is_some() => {}
+                Ok(_) => drop(self.remove_files(name)),
+                Err(error) => tracing::warn!(file = %self.path_of(name, INDEX).display(), %error, "skipping a segment"),
             }
         }
     }
 
-    fn load_one(&self, name: u64, pins: &Pins, dropped: &Mutex<Option<HashSet<ObjectId>>>) -> Option<()> {
-        let (file, data_len) =
-            (std::fs::read(self.path_of(name, INDEX)).ok()?, self.path_of(name, DATA).metadata().ok()?.len());
+    /// `None` if nothing in it lives.
+    fn load_one(&self, name: u64, file: &[u8], pins: &Pins, dropped: &Mutex<Option<HashSet<ObjectId>>>) -> Option<()> {
+        let data_len = self.path_of(name, DATA).metadata().ok()?.len();
+        // So that nothing asks for a rewrite on seeing how little of it is listed so far.
+        let mut state = State { data_len, index_len: file.len() as u64, awaits_rewrite: true, ..State::default() };
         let (mut lines, mut end, mut has_residue) = (Vec::new(), 0, false);
-        for line in format::lines(&file) {
+        for line in format::lines(file) {
             // Overlapping entries would share their marks and their dead bytes.
             match line.filter(|(_, line)| end <= line.extent().start && line.extent().end <= data_len) {
-                Some((_, line)) => {
+                Some((at, line)) => {
+                    state.note_line(line.offset, at as u32);
+                    state.written += Block::packed_cost(line.len.into());
                     (end, has_residue) = (line.extent().end, has_residue || !(line.block.is_some() || line.is_small()));
                     lines.push(line);
                 }
@@ -53,9 +60,6 @@ impl SegmentStore {
             }
         }
         lines.iter().find(|line| line.block.is_some())?;
-        let written = lines.iter().map(|line| Block::packed_cost(line.len.into())).sum();
-        // So that nothing asks for a rewrite on seeing how little of it is listed so far.
-        let state = State { data_len, index_len: file.len() as u64, written, awaits_rewrite: true, ..State::default() };
         let segment = self.index.add_segment(name, state, Tier::Main, self.index.now())?;
         for lines in lines.chunks(LINES_AT_ONCE) {
             let dropped = dropped.lock();
@@ -74,16 +78,17 @@ impl SegmentStore {
         let mut state = segment.state.lock();
         state.awaits_rewrite = false;
         let has_dead_pages = !state.dead.is_empty() && lines.iter().any(|line| !line.is_small());
-        let is_due = has_residue || has_dead_pages || end < data_len || state.is_wasteful();
+        let has_tail = end.next_multiple_of(format::alignment_for(lines.last()?.len.into())) < data_len;
+        let is_due = has_residue || has_dead_pages || has_tail || state.is_wasteful();
         drop(state);
         is_due.then(|| self.index.ask_for_rewrite(&segment));
         Some(())
     }
 
     /// Shows each line that is not dead. What a damaged file hides goes with a rewrite. It blocks on the disk.
-    pub fn visit(&self, segment: &Arc<SegmentFile>, mut visit: impl FnMut(&Block, &Line<'_>)) {
+    pub fn visit(&self, segment: &Arc<SegmentFile>, mut visit: impl FnMut(&Block, &Line<'_>)) -> io::Result<()> {
         let index_len = segment.state.lock().index_len as usize;
-        let file = std::fs::read(self.path_of(segment.name, INDEX)).unwrap_or_default();
+        let file = self.read_index(segment.name)?;
         // An entry may be being appended.
         let mut is_whole = file.len() >= index_len;
         for line in format::lines(&file[..file.len().min(index_len)]) {
@@ -95,14 +100,15 @@ impl SegmentStore {
         if !is_whole {
             self.index.ask_for_rewrite(segment);
         }
+        Ok(())
     }
 
     /// The same for all segments. An entry that is moved meanwhile is not missed.
-    pub fn visit_all(&self, mut visit: impl FnMut(&Block, &Line<'_>)) {
+    pub fn visit_all(&self, mut visit: impl FnMut(&Block, &Line<'_>)) -> io::Result<()> {
         let moves = self.moves.load(Relaxed);
-        self.index.segments.all().iter().for_each(|segment| self.visit(segment, &mut visit));
+        self.index.segments.all().iter().try_for_each(|segment| self.visit(segment, &mut visit))?;
         let _alone = self.cleaning.lock();
-        let later = self.index.segments.all().into_iter().filter(|segment| segment.state.lock().last_move > moves);
-        later.for_each(|segment| self.visit(&segment, &mut visit));
+        let mut later = self.index.segments.all().into_iter().filter(|segment| segment.state.lock().last_move > moves);
+        later.try_for_each(|segment| self.visit(&segment, &mut visit))
     }
 }

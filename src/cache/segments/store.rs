@@ -19,10 +19,10 @@ use crate::cache::block::{Block, ID_BYTES, MAX_PACKED_BYTES, SMALL_BYTES};
 use crate::cache::eviction::{Tick, Tier, Unit};
 use crate::cache::index::Index;
 use crate::cache::segments::file::{SegmentFile, State};
-use crate::cache::segments::format::{ALIGNMENT, HEAD, Line, MAX_SEGMENT_BYTES, PAGE_BYTES};
+use crate::cache::segments::format::{HEAD, Line, MAX_SEGMENT_BYTES, PAGE_BYTES, alignment_for};
 use crate::cache::segments::table::Location;
 use crate::clock;
-use crate::disk::{Disk, Entry, TrustedFile, entry, stored_size};
+use crate::disk::{Disk, Entry, FileError, TrustedFile, entry, stored_size};
 
 pub const FOLDER: &str = "segments";
 pub const DATA: &str = "data";
@@ -84,7 +84,9 @@ impl SegmentStore {
         arrival: Arrival<'_>,
         list: impl FnOnce(Location) -> T,
     ) -> io::Result<T> {
-        let (bytes, is_small) = (entry::encode(pieces, &block.id()), block.len() <= SMALL_BYTES);
+        let (mut bytes, is_small) = (entry::encode(pieces, &block.id()), block.len() <= SMALL_BYTES);
+        // Or the next append could have the file system read the last page, unchecked, to fill it up.
+        bytes.resize(bytes.len().next_multiple_of(alignment_for(block.len()) as usize), 0);
         let last_use = if let Arrival::Moved(last_use) = arrival { last_use } else { self.index.now() };
         let class = 4 * tier as usize + 2 * usize::from(matches!(arrival, Arrival::Moved(_))) + usize::from(is_small);
         let mut slot = self.open[class].lock();
@@ -96,8 +98,7 @@ impl SegmentStore {
             let state = open.segment.state.lock();
             (state.data_len, state.index_len)
         };
-        let alignment = if is_small { ALIGNMENT } else { PAGE_BYTES.max(rustix::param::page_size() as u64) };
-        let offset = data_len.next_multiple_of(alignment);
+        let offset = data_len;
         let entry = Entry { source: open.data.clone(), offset, len: block.len(), label_len: ID_BYTES };
         let line = Line { offset: offset as u32, len: block.len, block: Some(*block), name }.encode();
         if let Err(error) = entry.write(&bytes).and_then(|()| open.index.write_all_at(&line, index_len)) {
@@ -120,7 +121,8 @@ impl SegmentStore {
                 Arrival::Moved(_) => last_move = Some(self.moves.fetch_add(1, Relaxed) + 1),
             }
             self.index.grow(order, &open.segment, |state| {
-                (state.data_len, state.index_len) = (entry.end(), index_len + line.len() as u64);
+                (state.data_len, state.index_len) = (offset + bytes.len() as u64, index_len + line.len() as u64);
+                state.note_line(offset as u32, index_len as u32);
                 state.written += block.cost();
                 state.earlier = open.samples.get(open.samples.len() / 2).copied().unwrap_or(0);
                 state.last_move = last_move.unwrap_or(state.last_move);
@@ -131,8 +133,7 @@ impl SegmentStore {
 
     fn has_room(&self, open: &OpenSegment, block: &Block) -> bool {
         let state = open.segment.state.lock();
-        let end =
-            state.data_len.next_multiple_of(rustix::param::page_size() as u64) + stored_size(block.len(), ID_BYTES);
+        let end = state.data_len + stored_size(block.len(), ID_BYTES);
         let takes_it = state.takes_entries && end + state.index_len <= self.index.segment_bytes;
         drop(state);
         // Somebody may have deleted the folder.
@@ -161,6 +162,14 @@ impl SegmentStore {
     pub(super) fn close(&self, segment: &Arc<SegmentFile>) {
         for slot in &self.open {
             slot.lock().take_if(|open| Arc::ptr_eq(&open.segment, segment));
+        }
+    }
+
+    /// Empty if it is gone or cannot be read for good.
+    pub(super) fn read_index(&self, name: u64) -> io::Result<Vec<u8>> {
+        match std::fs::read(self.path_of(name, INDEX)).map_err(FileError::from) {
+            Err(error) if !error.is_lasting() => Err(io::Error::other(error)),
+            read => Ok(read.unwrap_or_default()),
         }
     }
 

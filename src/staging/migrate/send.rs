@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::{HeaderMap, StatusCode, header};
 
 use crate::faults;
-use crate::origin::{ClientError, OriginRequest, S3Client};
+use crate::origin::{ClientError, OriginRequest, S3Client, is_trouble};
 use crate::s3::{HeadersExt, MAX_PARTS, PartName, Target, same_etag};
 use crate::staging::migrate::job::Job;
 use crate::staging::migrate::rate_limiter::RateLimiter;
@@ -135,7 +135,7 @@ impl Job {
     pub(super) async fn abandon_upload(&self, client: &S3Client) -> Result<(), ClientError> {
         let Some(upload) = self.upload() else { return Ok(()) };
         match client.delete(&upload).await {
-            Err(error) if error.status().is_none_or(|status| status.is_server_error()) => return Err(error),
+            Err(error) if error.status().is_none_or(is_trouble) => return Err(error),
             Err(error) => tracing::warn!(object = %self.target(), %error, "cannot abort a move's upload"),
             Ok(()) => {}
         }

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{Response, header};
 use parking_lot::Mutex;
 
-use crate::origin::{ClientError, OriginRequest, Payload, S3Client};
+use crate::origin::{ClientError, OriginRequest, Payload, S3Client, is_trouble};
 use crate::s3::{HeadersExt, PartName, S3Error, Target, headers, same_etag, sigv4, to_base64};
 use crate::staging::cache_writes::CacheWriter;
 use crate::staging::migrate::rate_limiter::RateLimiter;
@@ -120,7 +120,7 @@ impl Transfer {
         let request = S3Client::put_request(&upload.with("partNumber", part.number.to_string()))
             .await
             .map_err(ClientError::from)?;
-        let may_pass = |error: &TransferError| matches!(error, TransferError::Origin(error) if error.status().is_none_or(|status| status.is_server_error()));
+        let may_pass = |error: &TransferError| matches!(error, TransferError::Origin(error) if error.status().is_none_or(is_trouble));
         let reply = (|| self.put(request.clone(), &part, with_checksum)).retry(backoff::PART).when(may_pass).await?;
         let etag = reply.headers().text(header::ETAG).unwrap_or_default();
         if !same_etag(etag, &part.etag) && !headers::uses_kms(reply.headers()) {
