@@ -30,9 +30,10 @@ impl Origin {
     /// A read is hedged, tried again after any failure, and resumed. A write is sent again only if the origin cannot
     /// have received it.
     pub async fn send(&self, signer: &Signer, outgoing: &OriginRequest, payload: Payload) -> Result<Reply, SendError> {
-        self.send_on(WriteTerms::ONCE, signer, outgoing, payload).await
+        Box::pin(self.send_on(WriteTerms::ONCE, signer, outgoing, payload)).await
     }
 
+    /// Its future is large, so callers box it.
     pub(super) async fn send_on(
         &self,
         terms: WriteTerms,
@@ -46,7 +47,33 @@ impl Origin {
         if matches!(payload, Payload::Stream { .. }) {
             self.find_region(signer, &outgoing.target.bucket).await;
         }
-        Box::pin(self.write(terms, signer, outgoing, payload)).await
+        let (payload_hash, class) = (payload.sha256(), TrafficClass::current());
+        let (mut payload, mut connection) = (Some(payload), Connection::Any);
+        let mut pauses = backoff::ORIGIN.with_max_times(MAX_REPEATS).build();
+        loop {
+            let slot = self.traffic.admit(class).await?;
+            let region = self.region_of(&outgoing.target.bucket);
+            let head = self.locate(&outgoing.target, &region).sign(signer, outgoing, &payload_hash).await?;
+            let (deadline, began) = (self.traffic.silences.deadline(&outgoing.target, terms.deadline), Instant::now());
+            let outcome = self.traffic.exchange(slot, head, &mut payload, deadline.get(), connection).await;
+            match &outcome {
+                Err(_) if began.elapsed() >= deadline.get() => self.traffic.silences.note(&outgoing.target, deadline),
+                Ok(_) if outgoing.method == Method::PUT => self.traffic.silences.forget(&outgoing.target),
+                _ => {}
+            }
+            let pause = pauses.next().filter(|_| payload.is_some());
+            if let Some(pause) = pause.filter(|_| terms.allow_another(&outcome) && self.traffic.may_retry(class)) {
+                connection = if outcome.is_ok() { Connection::Any } else { Connection::New };
+                drop(outcome);
+                metrics::ORIGIN_RETRIES.inc();
+                tokio::time::sleep(pause).await;
+                continue;
+            }
+            let (reply, has_moved) = self.learn_region(outgoing, &region, outcome?).await?;
+            if !has_moved || pause.is_none() {
+                return Ok(end_to_end(reply));
+            }
+        }
     }
 
     /// Sends a request that has no body.
@@ -100,42 +127,6 @@ impl Origin {
         let own = Tries::new(&Method::HEAD);
         let reply = read.send(if read.class == TrafficClass::Client { tries } else { &own }).await?;
         Ok(resumable(read, reply))
-    }
-
-    async fn write(
-        &self,
-        terms: WriteTerms,
-        signer: &Signer,
-        outgoing: &OriginRequest,
-        payload: Payload,
-    ) -> Result<Reply, SendError> {
-        let (payload_hash, class) = (payload.sha256(), TrafficClass::current());
-        let (mut payload, mut connection) = (Some(payload), Connection::Any);
-        let mut pauses = backoff::ORIGIN.with_max_times(MAX_REPEATS).build();
-        loop {
-            let slot = self.traffic.admit(class).await?;
-            let region = self.region_of(&outgoing.target.bucket);
-            let head = self.locate(&outgoing.target, &region).sign(signer, outgoing, &payload_hash).await?;
-            let (deadline, began) = (self.traffic.silences.deadline(&outgoing.target, terms.deadline), Instant::now());
-            let outcome = self.traffic.exchange(slot, head, &mut payload, deadline.get(), connection).await;
-            match &outcome {
-                Err(_) if began.elapsed() >= deadline.get() => self.traffic.silences.note(&outgoing.target, deadline),
-                Ok(_) if outgoing.method == Method::PUT => self.traffic.silences.forget(&outgoing.target),
-                _ => {}
-            }
-            let pause = pauses.next().filter(|_| payload.is_some());
-            if let Some(pause) = pause.filter(|_| terms.allow_another(&outcome) && self.traffic.may_retry(class)) {
-                connection = if outcome.is_ok() { Connection::Any } else { Connection::New };
-                drop(outcome);
-                metrics::ORIGIN_RETRIES.inc();
-                tokio::time::sleep(pause).await;
-                continue;
-            }
-            let (reply, has_moved) = self.learn_region(outgoing, &region, outcome?).await?;
-            if !has_moved || pause.is_none() {
-                return Ok(end_to_end(reply));
-            }
-        }
     }
 
     pub(super) fn locate(&self, target: &Target, region: &str) -> Address {

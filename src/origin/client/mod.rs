@@ -111,12 +111,8 @@ impl S3Client {
         let mut request = request.clone();
         request.headers.extend(self.headers.clone());
         let terms = WriteTerms::of_own(&request, &payload, self.owns_keys);
-        let (head, body) = self
-            .origin
-            .send_on(terms, &self.signer, &request, payload)
-            .await
-            .map_err(ClientError::Failed)?
-            .into_parts();
+        let sending = Box::pin(self.origin.send_on(terms, &self.signer, &request, payload));
+        let (head, body) = sending.await.map_err(ClientError::Failed)?.into_parts();
         let body = collect(body, MAX_REPLY_BYTES)
             .await
             .map_err(|error| ClientError::Failed(SendError { error, kind: SendErrorKind::MayLand }))?;
