@@ -337,7 +337,7 @@ async fn moves_keep_to_the_cap_until_someone_waits() -> Result<()> {
         put_new(&via, &format!("data/queued-{index}")).await?;
     }
     let data = put_new(&via, "data/last").await?;
-    via.get("data/last").query("tagging", "").await?.is(200);
+    via.delete("data/last").query("tagging", "").await?.ok()?;
     assert_eq!(site.far.data("data/last"), Some(data));
     node.until_status("pending_writes", 20).await
 }

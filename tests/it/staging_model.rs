@@ -211,10 +211,10 @@ impl World {
             }
             Ok(reply) if reply.status == 404 => self.keys[from].observe(None)?,
             failure => {
-                let is_late_error = failure.as_ref().is_ok_and(|reply| reply.status == 200);
                 value_in(failure.map(|mut reply| {
-                    // An error that comes after spaces has no status of its own.
-                    reply.status = if is_late_error { 503 } else { reply.status };
+                    // An error that comes after spaces has no status of its own, and a commit in doubt is no loss.
+                    let is_in_doubt = reply.status == 200 || reply.text().contains("did not confirm the write");
+                    reply.status = if is_in_doubt { 503 } else { reply.status };
                     reply
                 }))?;
                 let sources: Vec<_> = self.keys[from].possible().cloned().map(Some).collect();
