@@ -28,6 +28,7 @@ mod logs;
 mod origin_faults;
 mod origin_traffic;
 mod origins;
+mod outage_edges;
 mod outages;
 mod permissions;
 mod prefix_prefetch;
