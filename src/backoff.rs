@@ -15,7 +15,7 @@ pub const POINTER: Policy = doubling(100, 2000);
 /// A rule's probe that could not be carried out: three tries before writes go through, and more after.
 pub const PROBE_AT_ONCE: Policy = doubling(100, 200).with_max_times(2);
 pub const PROBE: Policy = doubling(1200, 72_000);
-/// The heartbeats to a peer that is down.
+/// The heartbeats to a peer that is down, and the checks of a stage that is.
 pub const PEER: Policy = doubling(250, 8000);
 /// A call from `exec` to its node, which is back from a restart within these four tries.
 pub const HAND_IN: Policy = doubling(300, 1200).with_max_times(3);

@@ -32,6 +32,11 @@ impl Deadline {
         Self(LONG_WRITE.0.min(45 + (bytes >> 20)))
     }
 
+    /// For a write to a stage, which is near by. The client that waits for it must have time left for the origin.
+    pub fn of_stage_write(bytes: u64) -> Self {
+        Self(LONG_WRITE.0.min(15 + (bytes >> 23)))
+    }
+
     pub fn get(self) -> Duration {
         Duration::from_secs(self.0).div_f64(faults::value("origin_deadline_divisor").max(1) as f64)
     }

@@ -46,7 +46,8 @@ impl WriteTerms {
             _ => Resend::IfUnsent,
         };
         let length = length.filter(|_| !request.headers.contains_key(COPY_SOURCE));
-        Self { resend, deadline: length.map_or(deadlines::LONG_WRITE, Deadline::of_own_write) }
+        let deadline = if owns_keys { Deadline::of_stage_write } else { Deadline::of_own_write };
+        Self { resend, deadline: length.map_or(deadlines::LONG_WRITE, deadline) }
     }
 
     pub fn allow_another(self, outcome: &Result<Reply, SendError>) -> bool {

@@ -128,7 +128,11 @@ async fn put_pointer(
     }
     if let Some((holder, error)) = recorded.iter().enumerate().find_map(|(at, it)| Some((at, it.as_ref().err()?))) {
         tracing::warn!(object = %target, %error, "cannot record a write, so it goes through");
-        let reason = if holder == 0 { WriteThroughReason::Full } else { WriteThroughReason::Copies };
+        let reason = match holder {
+            _ if write.store.is_bucket() => WriteThroughReason::Unreachable,
+            0 => WriteThroughReason::Full,
+            _ => WriteThroughReason::Copies,
+        };
         return (Commit::Refused, Ok(Outcome::Through(reason)));
     }
     let origin_fence = match origin_fence {

@@ -14,6 +14,7 @@ use crate::staging::commit::{Draft, Outcome, commit, to_its_end};
 use crate::staging::lookup::{KeyState, Lookup};
 use crate::staging::multipart::part::{self, Admitted, Placed};
 use crate::staging::ordering::copy;
+use crate::staging::receive::with_checksum;
 use crate::staging::request::WriteRequest;
 use crate::staging::rule_probe::Plan;
 use crate::staging::store::{CALLS_AT_ONCE, Destination, Group, Part, StageError, StagedWrite, Store};
@@ -246,7 +247,7 @@ async fn copy_range(source: &StagedWrite, range: Range<u64>, admitted: &Admitted
         let checksum = linked.checksum.clone().filter(|_| algorithm.is_some());
         return Ok(Part { number: *number, checksum, ..linked });
     }
-    let (body, checksum) = part::with_checksum(source.read(range).map_err(S3Error::from).boxed(), algorithm);
+    let (body, checksum) = with_checksum(source.read(range).map_err(S3Error::from).boxed(), algorithm);
     let stored = open.store.put_data(data_name, *size, body).await?;
     let (number, size, data) = (*number, *size, data_name.clone());
     Ok(Part { number, size, etag: stored.etag, checksum: checksum(), data, sums: stored.sums, label: None })

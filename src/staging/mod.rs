@@ -28,6 +28,7 @@ pub mod receive;
 pub mod recent;
 pub mod release;
 pub mod reload;
+pub mod replay;
 pub mod request;
 pub mod route;
 pub mod rule_probe;
@@ -54,9 +55,10 @@ use crate::origin::Origins;
 use crate::s3::Target;
 use crate::staging::migrate::job::Job;
 use crate::staging::migrate::mover::Mover;
+use crate::staging::multipart::journal::Journal;
 use crate::staging::recent::RecentCalls;
 use crate::staging::rule_probe::{Plan, RuleProbe};
-use crate::staging::store::{BucketStore, DiskStore, Location, Mirror, Record, Store, WriteId};
+use crate::staging::store::{DiskStore, Location, Mirror, Record, Store, WriteId};
 use crate::staging::write_through::WriteThroughReason;
 
 pub use lookup::{IfLost, KeyState, Lookup};
@@ -80,7 +82,11 @@ pub struct Staging {
     probe_tasks: parking_lot::Mutex<Vec<(Arc<RuleProbe>, AbortOnDropHandle<()>)>>,
     /// Open also without a rule, if earlier writes may be waiting in it.
     disk: Option<Arc<DiskStore>>,
-    buckets: Vec<Arc<BucketStore>>,
+    /// The same behind a breaker.
+    disk_for_peers: Option<Arc<dyn Store>>,
+    /// Each behind a breaker.
+    buckets: Vec<Arc<dyn Store>>,
+    journal: Arc<Journal>,
     mover: Arc<Mover>,
     records: moka::sync::Cache<WriteId, Arc<Record>>,
     is_stopping: AtomicBool,
@@ -102,6 +108,7 @@ impl Staging {
         match *probe.verdict.borrow() {
             _ if self.is_stopping.load(SeqCst) => Err(WriteThroughReason::Stopping),
             _ if self.mover.is_full() => Err(WriteThroughReason::Full),
+            _ if probe.store.outage().is_some() => Err(WriteThroughReason::Unreachable),
             Some(Ok(_)) if self.lack_of_holders(rule).is_some() => Err(WriteThroughReason::Copies),
             Some(Ok(protocol)) => Ok(Plan { probe: probe.clone(), protocol }),
             _ => Err(WriteThroughReason::Unsupported),
@@ -115,7 +122,7 @@ impl Staging {
 
     /// The stages that this node reaches by itself.
     fn own_stores(&self) -> impl Iterator<Item = Arc<dyn Store>> {
-        self.disk().into_iter().chain(self.buckets.iter().map(|bucket| bucket.clone() as Arc<dyn Store>))
+        self.disk().into_iter().chain(self.buckets.iter().cloned())
     }
 
     /// A stage is looked up among those configured, and never dialled on the word of a pointer or a client.

@@ -1,4 +1,4 @@
-//! Answers a peer's calls on this node's disk stage.
+//! Answers a peer's calls on this node's disk stage, and on the uploads that it knows of in a bucket.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{Response, StatusCode, header};
@@ -8,7 +8,7 @@ use crate::faults;
 use crate::net::Body;
 use crate::s3::{ByteStream, MAX_PART_BYTES, S3Error, from_base64, to_base64};
 use crate::staging::Staging;
-use crate::staging::store::{Call, DiskCall, Receipt, StageError, summed};
+use crate::staging::store::{Call, DiskCall, Group, Receipt, StageError, summed};
 
 fn refusal(error: StageError) -> S3Error {
     match error {
@@ -25,8 +25,14 @@ impl Staging {
         DiskCall { stage, call }: DiskCall,
         body: ByteStream,
     ) -> Result<Response<Body>, S3Error> {
-        let disk = self.disk().filter(|disk| disk.name() == stage);
-        let disk = disk.ok_or_else(|| S3Error::unavailable(format!("This node has no stage {stage}.")))?;
+        let is_about_bucket = matches!(call, Call::FindUpload { .. } | Call::HandToOrigin { .. });
+        let own = self.own_stores().find(|store| store.name() == stage && store.is_bucket() == is_about_bucket);
+        let own = own.ok_or_else(|| S3Error::unavailable(format!("This node has no stage {stage}.")))?;
+        // A peer's write can do without this disk, and so does not wait for one that hangs. A read may have no other.
+        let disk = self.disk_for_peers.as_ref().unwrap_or(&own);
+        let group_of = |name: &str| {
+            Group::of_name(name).ok_or_else(|| S3Error::bad_request("InvalidRequest", "Not the name of an upload."))
+        };
         match call {
             Call::PutDocument { name, base64 } => {
                 let bytes =
@@ -61,7 +67,7 @@ impl Staging {
             Call::LinkData { part, name } => json(&disk.link_data(&part, &name).await.map_err(refusal)?),
             Call::ReadData { part, range } => {
                 let len = range.end.min(part.size).saturating_sub(range.start);
-                let mut data = disk.read_data(&part, range).map_err(refusal);
+                let mut data = own.read_data(&part, range).map_err(refusal);
                 // So that a missing file is answered with a status.
                 let first = data.try_next().await?;
                 let mut response = Response::new(stream::iter(first.map(Ok)).chain(data).boxed().into());
@@ -71,10 +77,14 @@ impl Staging {
             Call::Confirm { id } => {
                 let missing = || S3Error::unavailable("This node has no record of the write.");
                 let record = disk.load_record(&id).await.map_err(refusal)?.ok_or_else(missing)?;
-                self.mover.expect(&disk, record.clone());
+                self.mover.expect(&own, record.clone());
                 json(&disk.confirm(&record).await.map_err(refusal)?)
             }
-            Call::HandOver(message) => json(&self.take_up(&disk, &message).await.map_err(refusal)?),
+            Call::HandOver(message) => json(&self.take_up(&own, &message).await.map_err(refusal)?),
+            Call::FindUpload { name } => json(&self.remembered(&own, &group_of(&name)?)),
+            Call::HandToOrigin { name, origin_upload_id } => {
+                json(&self.hand_over_here(&own, &group_of(&name)?, &origin_upload_id).await.map_err(refusal)?)
+            }
         }
     }
 }

@@ -6,7 +6,6 @@ use http::header;
 
 use crate::auth::Upload;
 use crate::config::Rule;
-use crate::faults;
 use crate::metadata::effect::Effect;
 use crate::origin::ClientError;
 use crate::s3::{Algorithm, HeadersExt, MAX_PART_BYTES, Reply, S3Error, empty_reply, headers, stream};
@@ -14,11 +13,11 @@ use crate::staging::admit;
 use crate::staging::commit::{Draft, Outcome, commit, conditional_put, to_its_end};
 use crate::staging::lookup::IfLost;
 use crate::staging::migrate::transfer::Transfer;
-use crate::staging::receive::receive;
+use crate::staging::receive::{Received, Slot};
 use crate::staging::recent::Permit;
-use crate::staging::request::WriteRequest;
+use crate::staging::request::{Routed, WriteRequest};
 use crate::staging::rule_probe::Plan;
-use crate::staging::store::{Destination, Group, Part, StagedWrite, Store};
+use crate::staging::store::{Destination, Group, StagedWrite, Store};
 use crate::staging::write_through::WriteThroughReason;
 
 pub struct Admitted {
@@ -63,15 +62,19 @@ pub async fn admit(
     Ok(Admitted { plan, store, to, permit, group, data_name, size })
 }
 
-pub async fn stage(incoming: &WriteRequest, admitted: Admitted, upload: Upload) -> Result<Reply, S3Error> {
-    let Admitted { plan, store, to, permit, group, data_name: data, size } = admitted;
-    let stored = receive(&*store, &data, size, upload.body, upload.content_md5)
-        .await
-        .inspect_err(|error| plan.note_failure(error))?;
-    faults::crash_point("data_stored");
-    let checksum = admit::checksum_in_headers(incoming).or_else(|| upload.trailer.get()?.checked());
-    let part =
-        Part { number: 1, size, etag: stored.etag, checksum: checksum.clone(), data, sums: stored.sums, label: None };
+pub async fn stage(incoming: &WriteRequest, admitted: Admitted, upload: Upload) -> Result<Routed, S3Error> {
+    let Admitted { plan, store, to, permit, group, data_name, size } = admitted;
+    let mut received = Received::new(upload, size, &store);
+    let part = match received.store(incoming, Slot { store: &store, group: &group, number: 1, data_name }, None).await {
+        Ok(part) => part,
+        Err(error) => {
+            plan.note_failure(&error);
+            let upload = received.after_failure(incoming, error)?;
+            WriteThroughReason::Unreachable.count(&incoming.call.target);
+            return Ok(Routed::Declined(incoming.clone().into(), upload));
+        }
+    };
+    let checksum = part.checksum.clone();
     let draft = Draft { store, group, to, parts: vec![part], checksum, is_multipart: false, has_upload: false, permit };
     let incoming = incoming.clone();
     let committing = to_its_end(async move {
@@ -89,12 +92,19 @@ pub async fn stage(incoming: &WriteRequest, admitted: Admitted, upload: Upload) 
             Ok(Outcome::Refused(reply)) => Ok(reply),
             Ok(Outcome::Through(reason)) => {
                 reason.count(&incoming.call.target);
+                // A stage that has failed the record may not give the data back.
+                if reason == WriteThroughReason::Unreachable
+                    && let Some(upload) = received.into_unread(&incoming)
+                {
+                    tried.submit(&incoming).await;
+                    return Ok(Routed::Declined(incoming.into(), upload));
+                }
                 send_through(&incoming, write).await
             }
             Err(error) => Err(error),
         };
         tried.submit(&incoming).await;
-        reply
+        reply.map(Routed::Answered)
     });
     committing.await
 }

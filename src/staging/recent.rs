@@ -5,13 +5,17 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 
 use crate::clock;
-use crate::staging::store::Group;
+use crate::staging::store::{Group, UploadId, UploadRecord};
 
 const MAX_REMEMBERED: u64 = 50_000;
 const RECEIPT_LIFE: Duration = Duration::from_secs(3600);
+const MAX_UPLOAD_BYTES: u64 = 32 << 20;
+/// Longer than it takes to note a hand-over.
+const OFFER_LIFE: Duration = Duration::from_secs(300);
 
 /// The origin's word that the caller may write the key, with the time on the origin's clock.
 #[derive(Clone, Copy)]
@@ -31,8 +35,12 @@ pub struct RecentCalls {
     pub permits: Cache<u128, Permit>,
     /// The answers to Completes, for when they are sent again.
     pub receipts: Cache<u128, Bytes>,
-    /// The origin's ids of uploads that were handed to it while the stage had no room to note that.
+    /// The origin's ids of uploads that were handed to it while a disk had no room to note that.
     pub handed_over: Cache<Group, String>,
+    /// The records of open uploads in buckets, for when those are out of reach.
+    pub uploads: Cache<UploadId, UploadRecord>,
+    /// The first of the origin's uploads that was offered for each, while the hand-over is being noted.
+    pub offers: Cache<Group, String>,
     /// Who began each upload, by `S3Request::identity_id`.
     pub initiators: Cache<Group, u128>,
     locks: parking_lot::Mutex<HashMap<Group, Weak<tokio::sync::Mutex<()>>>>,
@@ -41,7 +49,14 @@ pub struct RecentCalls {
 impl Default for RecentCalls {
     fn default() -> Self {
         let receipts = Cache::builder().max_capacity(MAX_REMEMBERED).time_to_live(RECEIPT_LIFE).build();
+        let weigh = |_: &UploadId, UploadRecord { to, .. }: &UploadRecord| {
+            let headers: usize = to.headers.iter().map(|(name, value)| 64 + name.len() + value.len()).sum();
+            (512 + to.key.len() + headers) as u32
+        };
+        let uploads = Cache::builder().max_capacity(MAX_UPLOAD_BYTES).eviction_policy(EvictionPolicy::lru());
         Self {
+            uploads: uploads.weigher(weigh).build(),
+            offers: Cache::builder().max_capacity(MAX_REMEMBERED).time_to_live(OFFER_LIFE).build(),
             permits: Cache::new(MAX_REMEMBERED),
             receipts,
             handed_over: Cache::new(MAX_REMEMBERED),
@@ -54,13 +69,18 @@ impl Default for RecentCalls {
 impl RecentCalls {
     /// Puts in order the calls on this node that change an upload as a whole.
     pub async fn lock(&self, group: &Group) -> tokio::sync::OwnedMutexGuard<()> {
-        let lock = {
-            let mut locks = self.locks.lock();
-            locks.retain(|_, lock| lock.strong_count() > 0);
-            let lock = locks.get(group).and_then(Weak::upgrade).unwrap_or_default();
-            locks.insert(group.clone(), Arc::downgrade(&lock));
-            lock
-        };
-        lock.lock_owned().await
+        self.lock_of(group).lock_owned().await
+    }
+
+    pub fn try_lock(&self, group: &Group) -> Option<tokio::sync::OwnedMutexGuard<()>> {
+        self.lock_of(group).try_lock_owned().ok()
+    }
+
+    fn lock_of(&self, group: &Group) -> Arc<tokio::sync::Mutex<()>> {
+        let mut locks = self.locks.lock();
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(group).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(group.clone(), Arc::downgrade(&lock));
+        lock
     }
 }

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use http::header;
 
-use crate::auth::S3Request;
+use crate::auth::{S3Request, Upload};
 use crate::metadata::effect::Effect;
 use crate::metadata::fence::Fence;
 use crate::origin::{Origin, S3Client};
-use crate::s3::{HeadersExt, S3Error, Target};
+use crate::s3::{HeadersExt, Reply, S3Error, Target};
 use crate::staging::Staging;
 use crate::staging::cache_writes::CacheWriter;
 use crate::staging::keep_alive::KeepAlive;
@@ -27,6 +27,12 @@ pub struct WriteRequest {
     pub origin: Arc<Origin>,
     pub call: S3Request,
     pub keep_alive: KeepAlive,
+}
+
+pub enum Routed {
+    Answered(Reply),
+    /// With the body from its start. The request may have become one on the origin's own upload.
+    Declined(Box<WriteRequest>, Upload),
 }
 
 impl WriteRequest {

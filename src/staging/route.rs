@@ -4,7 +4,7 @@ use http::Method;
 
 use crate::auth::{S3Request, Upload};
 use crate::origin::ClientError;
-use crate::s3::{Operation, Reply, S3Error};
+use crate::s3::{Operation, S3Error};
 use crate::staging::multipart::part::{self, Placed};
 use crate::staging::multipart::upload::redirected;
 use crate::staging::multipart::{abort, complete, create, list_parts};
@@ -12,15 +12,11 @@ use crate::staging::request::WriteRequest;
 use crate::staging::store::UploadId;
 use crate::staging::{admit, copy, put};
 
+pub use crate::staging::request::Routed;
+
 /// The origin knows nothing of such an upload, so its ListParts comes here too.
 pub fn is_about_staged_upload(call: &S3Request) -> bool {
     !call.target.key.is_empty() && call.target.query.get("uploadId").is_some_and(UploadId::is_ours)
-}
-
-pub enum Routed {
-    Answered(Reply),
-    /// No byte of the body has been read. The request may have become one on the origin's own upload.
-    Declined(Box<WriteRequest>, Upload),
 }
 
 pub async fn serve(incoming: WriteRequest, upload: Upload) -> Result<Routed, S3Error> {
@@ -33,7 +29,7 @@ pub async fn serve(incoming: WriteRequest, upload: Upload) -> Result<Routed, S3E
     let reason = match call.operation {
         Operation::PutObject if rule.stage.is_some() => {
             match put::admit(&incoming, rule, upload.length, admit::stated_algorithms(&incoming, &upload)).await {
-                Ok(admitted) => return Box::pin(put::stage(&incoming, admitted, upload)).await.map(Routed::Answered),
+                Ok(admitted) => return Box::pin(put::stage(&incoming, admitted, upload)).await,
                 Err(reason) => reason,
             }
         }
@@ -68,7 +64,7 @@ async fn serve_upload(incoming: WriteRequest, upload: Upload) -> Result<Routed, 
     let outcome = match incoming.call.method {
         Method::PUT => {
             match part::admit(&incoming, upload.length, admit::stated_algorithms(&incoming, &upload)).await {
-                Ok(Placed::Stage(admitted)) => Ok(part::stage(&incoming, *admitted, upload).await?),
+                Ok(Placed::Stage(admitted)) => return part::stage(&incoming, *admitted, upload).await,
                 Ok(Placed::Origin(at_origin)) => {
                     return Ok(Routed::Declined(redirected(&incoming, &at_origin).into(), upload));
                 }

@@ -69,7 +69,9 @@ impl RuleProbe {
             if !is_unknown || !matches!(*self.verdict.borrow(), Some(Ok(_))) {
                 self.announce(verdict);
             }
-            if tokio::time::timeout(pause, self.doubted.notified()).await.is_ok() {
+            if is_unknown && self.store.outage().is_some() {
+                self.store.until_up().await;
+            } else if tokio::time::timeout(pause, self.doubted.notified()).await.is_ok() {
                 tokio::time::sleep(MIN_PAUSE).await;
             }
         }
@@ -126,7 +128,7 @@ impl Plan {
         &self.probe.rule
     }
 
-    /// Has the client's retry go through, unless the stage is likely to take it.
+    /// Has further writes go through, unless the stage is likely to take them.
     pub fn note_failure(&self, error: &StageError) {
         let is_stray = || {
             let last = self.probe.throttled_at.lock().replace(Instant::now());
@@ -134,6 +136,8 @@ impl Plan {
         };
         match error {
             StageError::Body(_) => {}
+            // The breaker sees to that, and knows sooner than a probe when it is over.
+            _ if self.store().outage().is_some() => {}
             StageError::Throttled(_) if is_stray() => {}
             _ => self.stop(error.to_string()),
         }

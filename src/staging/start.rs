@@ -13,9 +13,10 @@ use crate::staging::cache_writes::WriteCache;
 use crate::staging::migrate::lease;
 use crate::staging::migrate::mover::Mover;
 use crate::staging::migrate::precache::Precacher;
+use crate::staging::multipart::journal::Journal;
 use crate::staging::recent::RecentCalls;
 use crate::staging::rule_probe::RuleProbe;
-use crate::staging::store::{BucketStore, DiskStore, Store};
+use crate::staging::store::{Breaker, BucketStore, DiskStore, Store};
 use crate::staging::{Staging, lookup};
 
 impl Staging {
@@ -33,11 +34,11 @@ impl Staging {
         let disk = (wants_disk || dir.exists())
             .then(|| DiskStore::open(&dir, node, config.staging.size.0, engine))
             .transpose()?;
-        let (mut probes, mut buckets) = (Vec::new(), Vec::<Arc<BucketStore>>::new());
+        let (mut probes, mut buckets) = (Vec::new(), Vec::<Arc<dyn Store>>::new());
         for rule in config.rules.iter() {
             let store: Arc<dyn Store> = match (&rule.stage, &disk) {
                 (Some(Stage::Bucket(prefix)), _) => {
-                    let new = BucketStore::new(origins, prefix)?;
+                    let new = Breaker::around(BucketStore::new(origins, prefix)?);
                     let known = buckets.iter().find(|known| known.name() == new.name()).cloned();
                     buckets.extend(known.is_none().then(|| new.clone()));
                     known.unwrap_or(new)
@@ -62,6 +63,8 @@ impl Staging {
             tasks: parking_lot::Mutex::default(),
             probes: live(probes),
             probe_tasks: parking_lot::Mutex::default(),
+            journal: Journal::open(&config.state_dir)?,
+            disk_for_peers: disk.clone().map(|disk| Breaker::around(disk)),
             disk,
             buckets,
         });
@@ -75,7 +78,9 @@ impl Staging {
                 .map(|store| tokio::spawn(TrafficClass::Background.scope(staging.clone().maintain(store)))),
         );
         let renew = |store| tokio::spawn(lease::keep_renewing(staging.mover.clone(), store, staging.node.clone()));
-        tasks.extend(staging.own_stores().filter(|store| store.is_bucket()).map(renew));
+        tasks.extend(staging.buckets.iter().cloned().map(renew));
+        tasks
+            .extend(staging.buckets.iter().map(|store| tokio::spawn(staging.clone().keep_writing_back(store.clone()))));
         *staging.tasks.lock() = tasks.into_iter().map(AbortOnDropHandle::new).collect();
         Ok(staging)
     }

@@ -95,6 +95,7 @@ impl Staging {
                 Some(Err(unsupported)) => (None, Some(unsupported.to_string())),
                 None => (None, Some("the first probe has not ended".to_owned())),
             };
+            let reason = probe.store.outage().map(|outage| outage.to_string()).or(reason);
             let (prefix, stage) = (probe.rule.prefix.clone(), probe.store.name().to_owned());
             metrics::RULE_STAGING.with_label_values(&[&prefix]).set(reason.is_none().into());
             let copies = probe.rule.stage_copies();

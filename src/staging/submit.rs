@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::cache::ObjectId;
 use crate::metadata::change::Change;
@@ -14,6 +14,9 @@ use crate::staging::migrate::mover::Mover;
 use crate::staging::migrate::progress::Activity;
 use crate::staging::migrate::state::Commit;
 use crate::staging::store::{Group, HandOver, Location, MoveRecord, Purpose, StagedWrite, WriteId};
+
+/// A holder whose disk hangs would keep the client waiting.
+const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The writes that were pending at some keys when a later write or delete of them began.
 pub struct EarlierWrites {
@@ -60,7 +63,8 @@ impl Staging {
                 let record = MoveRecord { is_settled: commit != Commit::Unknown, ..MoveRecord::default() };
                 // Should this fail, the holder looks for the pointer by itself.
                 if holder.save(&id.move_name(), &record).await.is_ok() {
-                    let _ = disk.hand_over(HandOver::new(id, Purpose::Commit)).await;
+                    let _ = tokio::time::timeout(HAND_OVER_TIMEOUT, disk.hand_over(HandOver::new(id, Purpose::Commit)))
+                        .await;
                 }
                 continue;
             }

@@ -17,6 +17,7 @@ pub enum WriteThroughReason {
     Refused,
     Size,
     Stopping,
+    Unreachable,
     #[strum(serialize = "unfit")]
     Unsupported,
     Unsigned,

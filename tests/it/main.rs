@@ -45,6 +45,7 @@ mod shared_model;
 mod signatures;
 mod spelling;
 mod stage_fitness;
+mod stage_outages;
 mod staging;
 mod staging_commands;
 mod staging_copies;

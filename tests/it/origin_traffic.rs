@@ -342,23 +342,21 @@ async fn one_bad_moment_sends_no_write_through() -> Result<()> {
         (&site.far, SLOW_DOWN, is_trial),
         (&site.far, Fault::DropRequest, is_trial),
         (&site.near, Fault::EarlyError(503, "SlowDown"), is_data),
+        (&site.near, SLOW_DOWN, is_data),
+        (&site.near, Fault::DropRequest, is_data),
         (&site.near, SLOW_DOWN, is_record),
     ] {
         store.fail(1, fault, hit);
         put_new(&via, "data/k").await?;
     }
-    // The body is spent in the one, and the other is never sent twice, so the client tries again.
-    for (store, hit) in [(&site.near, is_data), (&site.far, is_commit)] {
-        store.fail(1, SLOW_DOWN, hit);
-        via.put("data/k", pattern(1, SLOW)).await?.is_error(503, "SlowDown");
-        put_new(&via, "data/k").await?;
-    }
+    // A commit is never sent twice, so the client tries again.
+    site.far.fail(1, SLOW_DOWN, is_commit);
+    via.put("data/k", pattern(1, SLOW)).await?.is_error(503, "SlowDown");
+    put_new(&via, "data/k").await?;
     assert_eq!(node.metric("nearside_write_through_total", &[]).await?, 0.0);
-    assert_eq!((node.metric("nearside_staged_writes_total", &[]).await?, site.count(is_commit)), (6.0, 7));
+    assert_eq!((node.metric("nearside_staged_writes_total", &[]).await?, site.count(is_commit)), (7.0, 8));
 
     site.near.fail_always(SLOW_DOWN, |_| true);
-    via.put("data/k", pattern(1, SLOW)).await?;
-    via.put("data/k", pattern(1, SLOW)).await?;
     let data = put_new(&via, "data/k").await?;
     assert_eq!(site.far.data("data/k"), Some(data), "a stage that keeps throttling is left out");
     Ok(())

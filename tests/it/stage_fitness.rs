@@ -103,8 +103,8 @@ async fn a_bucket_that_refuses_or_ignores_trailers_is_checked_by_its_etags() -> 
         assert_eq!(site.near.requests().iter().any(has_trailer), kind == "checks");
         if kind != "checks" {
             site.near.fail(1, Fault::Page(200, &[("etag", "\"0123456789abcdef0123456789abcdef\"")]), puts_data);
-            via.put("data/damaged", pattern(1, SLOW)).await?.is(500);
-            assert!(site.far.object("data/damaged").is_none());
+            let data = put_new(&via, "data/damaged").await?;
+            site.until_moved("data/damaged", &data).await?;
         }
     }
     Ok(())

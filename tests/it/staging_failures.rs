@@ -221,9 +221,8 @@ async fn a_stage_bucket_that_is_down_loses_nothing_and_new_writes_go_through() -
     site.fail_moves();
     let pending = put_new(&via, "data/pending").await?;
     site.near.fail_always(Fault::Error(500, "InternalError"), |_| true);
-    via.put("data/k", pattern(1, SLOW)).await?.is(500);
-    let retried = put_new(&via, "data/k").await?;
-    assert_eq!((site.far.data("data/k"), node.written_through("unfit").await?), (Some(retried), 1.0));
+    let new = put_new(&via, "data/k").await?;
+    assert_eq!((site.far.data("data/k"), node.written_through("unreachable").await?), (Some(new), 1.0));
     site.near.clear_faults();
     site.far.clear_faults();
     site.until_moved("data/pending", &pending).await?;

@@ -12,7 +12,7 @@ pub async fn serve(incoming: &WriteRequest) -> Result<Reply, ClientError> {
     let _lock = incoming.staging.recent.lock(&locate(incoming)?.1).await;
     let open = authorize::open_upload(incoming).await?;
     incoming.cache_writer().zip(open.at_origin()).inspect(|(writer, upload)| writer.note_abort(upload));
-    open.close().await.map_err(S3Error::from)?;
+    open.close(incoming).await.map_err(S3Error::from)?;
     let mut reply = empty_reply();
     *reply.status_mut() = StatusCode::NO_CONTENT;
     reply.headers_mut().remove(header::CONTENT_LENGTH);

@@ -1,13 +1,15 @@
 //! The Complete of a staged multipart upload.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, Response, StatusCode, header};
 
 use crate::auth::Upload;
+use crate::faults;
 use crate::metadata::effect::Effect;
-use crate::origin::{ClientError, Payload, max_object_bytes};
+use crate::origin::{ClientError, Payload, S3Client, max_object_bytes};
 use crate::s3::{
     Algorithm, Checksum, HeadersExt, MAX_PARTS, MIN_PART_BYTES, PartName, Reply, S3Error, check_length, collect,
     encode_path, fingerprint, headers, multipart, once, same_etag, xml, xml_reply,
@@ -24,13 +26,30 @@ use crate::staging::{admit, ordering};
 
 /// Ten thousand parts, each with a checksum.
 const MAX_DOCUMENT_BYTES: usize = 4 << 20;
+/// How long a Complete waits for a stage that has some of its parts.
+const OUTAGE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn serve(incoming: &WriteRequest, upload: Upload) -> Result<Reply, S3Error> {
     check_length(upload.length, MAX_DOCUMENT_BYTES)?;
-    let (incoming, document) = (incoming.clone(), collect(upload.body, MAX_DOCUMENT_BYTES).await?);
+    let document = collect(upload.body, MAX_DOCUMENT_BYTES).await?;
     xml::check_bounds(&document, "Part", MAX_PARTS as usize)?;
     incoming.keep_alive.start();
-    to_its_end(async move { complete(&incoming, document).await.or_else(ClientError::into_reply) }).await
+    let deadline = tokio::time::Instant::now() + faults::duration_or("stage_wait_ms", OUTAGE_TIMEOUT);
+    loop {
+        let (own, document) = (incoming.clone(), document.clone());
+        let error =
+            match to_its_end(async move { complete(&own, document).await.or_else(ClientError::into_reply) }).await {
+                Err(error) if error.status.is_server_error() => error,
+                outcome => return outcome,
+            };
+        let Ok((store, _)) = locate(incoming) else { return Err(error) };
+        let Some(outage) = store.outage() else { return Err(error) };
+        // The wait holds no lock and ends if the client hangs up, so no Complete lands long after its client has gone.
+        if tokio::time::timeout_at(deadline, store.until_up()).await.is_err() {
+            let message = format!("The upload cannot be completed yet, as {outage}. It stays open; try again.");
+            return Err(S3Error::unavailable(message));
+        }
+    }
 }
 
 async fn complete(incoming: &WriteRequest, document: Bytes) -> Result<Reply, ClientError> {
@@ -53,7 +72,10 @@ async fn complete(incoming: &WriteRequest, document: Bytes) -> Result<Reply, Cli
     let outcome = complete_open(incoming, &mut open, &named, document).await;
     // An earlier try may have landed unconfirmed. Its move closes the upload, and frees the parts under this one.
     let has_failed = !outcome.as_ref().is_ok_and(|reply| reply.status().is_success());
-    if has_failed && matches!(open.store.get_document(&open.group.upload_name()).await, Ok(None)) {
+    if has_failed
+        && open.store.outage().is_none()
+        && matches!(open.store.get_document(&open.group.upload_name()).await, Ok(None))
+    {
         return answer_again(incoming, &named, |_| true).await;
     }
     let reply = outcome?;
@@ -61,7 +83,7 @@ async fn complete(incoming: &WriteRequest, document: Bytes) -> Result<Reply, Cli
     let answer = collect(body, MAX_DOCUMENT_BYTES).await?;
     if head.status.is_success() && !xml::is_error(&answer) {
         recent.receipts.insert(receipt_key, answer.clone());
-        if let Err(error) = open.close().await {
+        if let Err(error) = open.close(incoming).await {
             tracing::warn!(object = %call.target, %error, "cannot close a completed upload");
         }
     }
@@ -79,8 +101,17 @@ async fn complete_open(
     named: &[PartName],
     document: Bytes,
 ) -> Result<Reply, ClientError> {
-    let staged = open.store.load_parts(&open.group).await.map_err(S3Error::from)?;
-    let staged: HashMap<_, _> = staged.into_iter().map(|part| (part.number, part)).collect();
+    let mut missing = missing_at_origin(incoming, open, named).await;
+    let mut staged = HashMap::new();
+    if open.at_origin().is_none() || !missing.is_empty() {
+        let parts = open.store.load_parts(&open.group).await.map_err(S3Error::from)?;
+        staged.extend(parts.into_iter().map(|part| (part.number, part)));
+    }
+    let as_staged = |name: &PartName| staged.get(&name.number).filter(|part| same_etag(&part.etag, &name.etag));
+    if open.at_origin().is_none() && !named.iter().all(|name| as_staged(name).is_some()) {
+        open.ask_home(incoming).await.map_err(S3Error::from)?;
+        missing = missing_at_origin(incoming, open, named).await;
+    }
     let outcome = match open.at_origin() {
         Some(_) => Staged::Declined(WriteThroughReason::Full),
         None => {
@@ -97,9 +128,26 @@ async fn complete_open(
         // An earlier try of this Complete may have landed unconfirmed.
         Staged::Declined(reason) => match answer_again(incoming, named, is_pointer_of(&open.group)).await {
             Ok(reply) => Ok(reply),
-            Err(_) => complete_at_origin(incoming, open, reason, named, &staged, document).await,
+            Err(_) => {
+                let parts = missing.into_iter().filter_map(as_staged).cloned().collect();
+                complete_at_origin(incoming, open, reason, named, parts, document).await
+            }
         },
     }
+}
+
+/// The parts that the origin is not known to have.
+async fn missing_at_origin<'a>(incoming: &WriteRequest, open: &OpenUpload, named: &'a [PartName]) -> Vec<&'a PartName> {
+    let Some(upload) = open.at_origin() else { return named.iter().collect() };
+    let there = match incoming.as_caller().list_parts(&upload).await {
+        // A Complete takes no right to list parts.
+        Err(error) if error.status() == Some(StatusCode::FORBIDDEN) => {
+            S3Client::as_node(&incoming.origin).list_parts(&upload).await
+        }
+        there => there,
+    };
+    let there: HashMap<_, _> = there.unwrap_or_default().into_iter().map(|part| (part.number, part.etag)).collect();
+    named.iter().filter(|name| there.get(&name.number).is_none_or(|etag| !same_etag(etag, &name.etag))).collect()
 }
 
 /// Applies the origin's rules on the order, identity and size of parts.
@@ -224,20 +272,10 @@ async fn complete_at_origin(
     open: &mut OpenUpload,
     reason: WriteThroughReason,
     named: &[PartName],
-    staged: &HashMap<u32, Part>,
+    parts: Vec<Part>,
     document: Bytes,
 ) -> Result<Reply, ClientError> {
-    let there = match open.at_origin() {
-        Some(upload) => incoming.as_caller().list_parts(&upload).await.unwrap_or_default(),
-        None => Vec::new(),
-    };
-    let there: HashMap<_, _> = there.into_iter().map(|part| (part.number, part.etag)).collect();
     let upload = open.hand_to_origin(incoming, reason).await?;
-    let missing = named.iter().filter(|name| there.get(&name.number).is_none_or(|etag| !same_etag(etag, &name.etag)));
-    let parts: Vec<_> = missing
-        .filter_map(|name| staged.get(&name.number).filter(|part| same_etag(&part.etag, &name.etag)))
-        .cloned()
-        .collect();
     let sent = Transfer::new(incoming.as_caller(), &open.store)
         .caching(incoming.cache_writer())
         .parts(&upload, parts, true)

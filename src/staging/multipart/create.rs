@@ -20,11 +20,13 @@ pub async fn serve(incoming: &WriteRequest, rule: &Rule) -> Result<Reply, WriteT
     let id = UploadId { stage: store.name().to_owned(), group };
     let fields = [("Bucket", to.bucket.as_str()), ("Key", &to.key), ("UploadId", &id.to_string())]
         .map(|(name, text)| xml::element(name, text));
-    let record = UploadRecord { to, origin_upload_id: None, stage: store.mirror_name() };
+    let home = incoming.staging.home_for(&store);
+    let record = UploadRecord { to, origin_upload_id: None, stage: store.mirror_name(), home };
     if let Err(error) = store.save(&id.group.upload_name(), &record).await {
-        plan.stop(error.to_string());
-        return Err(WriteThroughReason::Unsupported);
+        plan.note_failure(&error);
+        return Err(WriteThroughReason::Unreachable);
     }
+    incoming.staging.remember(&store, &id.group, record);
     incoming.staging.recent.initiators.insert(id.group, incoming.call.identity_id());
     let mut reply = xml_reply(xml::document("InitiateMultipartUploadResult", &fields.concat()));
     reply.headers_mut().extend(headers::filtered(&trial, |name| {

@@ -7,6 +7,8 @@ pub mod abort;
 pub mod authorize;
 pub mod complete;
 pub mod create;
+pub mod home;
+pub mod journal;
 pub mod list_parts;
 pub mod list_uploads;
 pub mod open_uploads;

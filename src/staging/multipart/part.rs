@@ -1,23 +1,15 @@
 //! UploadPart.
 
-use std::sync::Arc;
-
-use futures_util::{StreamExt, TryStreamExt};
 use http::header;
-use parking_lot::Mutex;
 
 use crate::auth::Upload;
-use crate::faults;
 use crate::origin::ClientError;
-use crate::s3::{
-    Algorithm, ByteStream, Checksum, HeadersExt, MAX_PART_BYTES, MAX_PARTS, Reply, S3Error, Target, empty_reply,
-    headers, number, to_base64,
-};
+use crate::s3::{Algorithm, HeadersExt, MAX_PART_BYTES, MAX_PARTS, S3Error, Target, empty_reply, headers, number};
 use crate::staging::admit;
-use crate::staging::multipart::upload::OpenUpload;
-use crate::staging::receive::receive;
-use crate::staging::request::WriteRequest;
-use crate::staging::store::Part;
+use crate::staging::multipart::upload::{OpenUpload, redirected};
+use crate::staging::receive::{Received, Slot};
+use crate::staging::request::{Routed, WriteRequest};
+use crate::staging::store::{Part, StageError};
 use crate::staging::write_through::WriteThroughReason;
 
 pub struct Admitted {
@@ -51,23 +43,35 @@ pub async fn admit(
         .ok_or_else(|| S3Error::bad_request("InvalidArgument", "The part number must be from 1 to 10000."))?
         as u32;
     let open = OpenUpload::require(incoming).await?;
-    // A part that replaces another destroys it, so a remembered permit will not do.
-    if open.at_origin().is_none()
-        && open.store.get_document(&open.group.part_name(number)).await.map_err(S3Error::from)?.is_some()
-    {
-        admit::new_permit(incoming, open.record.to.header_map()).await?;
-    }
-    let data_name = open.group.new_data_name(number);
     if let Some(at_origin) = open.at_origin() {
         return Ok(Placed::Origin(at_origin));
     }
-    match reserve(incoming, &open, length, checksums, &data_name).await {
-        Ok(size) => Ok(Placed::Stage(Box::new(Admitted { open, number, size, data_name }))),
-        Err(reason) => {
-            let _lock = incoming.staging.recent.lock(&open.group).await;
-            Ok(Placed::Origin(OpenUpload::require(incoming).await?.hand_to_origin(incoming, reason).await?))
-        }
+    let earlier = match open.store.outage() {
+        Some(outage) => Err(outage),
+        None => open.store.get_document(&open.group.part_name(number)).await,
+    };
+    // A part that replaces another destroys it, so a remembered permit will not do.
+    if matches!(earlier, Ok(Some(_))) {
+        admit::new_permit(incoming, open.record.to.header_map()).await?;
     }
+    let data_name = open.group.new_data_name(number);
+    let reserved = match earlier {
+        Ok(_) => reserve(incoming, &open, length, checksums, &data_name).await,
+        Err(_) => Err(WriteThroughReason::Unreachable),
+    };
+    match reserved {
+        Ok(size) => Ok(Placed::Stage(Box::new(Admitted { open, number, size, data_name }))),
+        Err(reason) => hand_to_origin(incoming, &open, reason).await.map(Placed::Origin),
+    }
+}
+
+async fn hand_to_origin(
+    incoming: &WriteRequest,
+    open: &OpenUpload,
+    reason: WriteThroughReason,
+) -> Result<Target, ClientError> {
+    let _lock = incoming.staging.recent.lock(&open.group).await;
+    OpenUpload::require(incoming).await?.hand_to_origin(incoming, reason).await
 }
 
 async fn reserve(
@@ -95,31 +99,34 @@ async fn reserve(
     Ok(size)
 }
 
-pub async fn stage(incoming: &WriteRequest, admitted: Admitted, upload: Upload) -> Result<Reply, S3Error> {
-    let Admitted { open, number, size, data_name: data } = admitted;
+pub async fn stage(incoming: &WriteRequest, admitted: Admitted, upload: Upload) -> Result<Routed, S3Error> {
+    let Admitted { open, number, size, data_name } = admitted;
     // The move needs the upload's kind of checksum for each part, also where the client gives none.
     let lacking = open.record.to.algorithm().filter(|_| admit::stated_algorithms(incoming, &upload).is_empty());
-    let (body, computed) = with_checksum(upload.body, lacking);
-    let stored = receive(&*open.store, &data, size, body, upload.content_md5).await?;
-    faults::crash_point("data_stored");
-    let checksum =
-        computed().or_else(|| admit::checksum_in_headers(incoming)).or_else(|| upload.trailer.get()?.checked());
-    let part = Part { number, size, etag: stored.etag, checksum, data, sums: stored.sums, label: None };
-    open.store.save(&open.group.part_name(number), &part).await?;
+    let mut received = Received::new(upload, size, &open.store);
+    let slot = Slot { store: &open.store, group: &open.group, number, data_name };
+    let staged = async { save(&open, received.store(incoming, slot, lacking).await?).await };
+    let part = match staged.await {
+        Ok(part) => part,
+        Err(error) => {
+            let upload = received.after_failure(incoming, error)?;
+            return match hand_to_origin(incoming, &open, WriteThroughReason::Unreachable).await {
+                Ok(at_origin) => Ok(Routed::Declined(redirected(incoming, &at_origin).into(), upload)),
+                Err(error) => error.into_reply().map(Routed::Answered),
+            };
+        }
+    };
     let mut reply = empty_reply();
     reply.headers_mut().set(header::ETAG, &part.etag);
     part.checksum.iter().for_each(|checksum| reply.headers_mut().set(checksum.algorithm.header(), &checksum.value));
-    Ok(reply)
+    Ok(Routed::Answered(reply))
 }
 
-/// The same bytes, and a way to learn their checksum afterwards.
-pub fn with_checksum(
-    body: ByteStream,
-    algorithm: Option<Algorithm>,
-) -> (ByteStream, impl FnOnce() -> Option<Checksum>) {
-    let hasher = Arc::new(Mutex::new(algorithm.map(Algorithm::hasher)));
-    let hashing = hasher.clone();
-    let body = body.inspect_ok(move |piece| hashing.lock().iter_mut().for_each(|hasher| hasher.update(piece)));
-    let checksum = move || Some(Checksum { algorithm: algorithm?, value: to_base64(&hasher.lock().take()?.digest()) });
-    (body.boxed(), checksum)
+/// It has two tries, as a failure sends all the rest of the upload to the origin.
+async fn save(open: &OpenUpload, part: Part) -> Result<Part, StageError> {
+    let name = open.group.part_name(part.number);
+    if open.store.save(&name, &part).await.is_err() {
+        open.store.save(&name, &part).await?;
+    }
+    Ok(part)
 }

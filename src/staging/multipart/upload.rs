@@ -10,7 +10,7 @@ use crate::staging::lookup::IfLost;
 use crate::staging::request::WriteRequest;
 use crate::staging::store::{Group, StageError, Store, UploadId, UploadRecord};
 use crate::staging::write_through::WriteThroughReason;
-use crate::staging::{admit, own_uploads, release};
+use crate::staging::{admit, own_uploads};
 
 /// An upload that is neither completed nor aborted.
 pub struct OpenUpload {
@@ -39,15 +39,32 @@ impl OpenUpload {
     /// `None` also for another key's upload. It has not asked what the caller may do.
     pub async fn load(incoming: &WriteRequest) -> Result<Option<Self>, ClientError> {
         let (store, group) = locate(incoming)?;
-        let record = store.load::<UploadRecord>(&group.upload_name()).await.map_err(S3Error::from)?;
+        let record = match incoming.staging.upload_record(&store, &group).await {
+            Err(error) if error.may_pass() && store.is_bucket() && incoming.call.identity.is_some() => {
+                incoming.staging.record_at_peers(&store, &group).await.map(Some).ok_or(error)
+            }
+            record => record,
+        };
         let is_meant = |record: &UploadRecord| {
             record.to.is(&incoming.origin, &incoming.call.target) && record.stage == store.mirror_name()
         };
-        let Some(mut record) = record.filter(is_meant) else {
-            return Ok(None);
-        };
-        record.origin_upload_id = record.origin_upload_id.or_else(|| incoming.staging.recent.handed_over.get(&group));
-        Ok(Some(Self { store, group, record }))
+        let Some(record) = record.map_err(S3Error::from)?.filter(is_meant) else { return Ok(None) };
+        let mut open = Self { store, group, record };
+        if open.store.outage().is_some() {
+            // A call that needs the home's word fails later, and says why.
+            let _ = open.ask_home(incoming).await;
+        }
+        Ok(Some(open))
+    }
+
+    /// Learns of a hand-over that the stage has not heard of yet.
+    pub async fn ask_home(&mut self, incoming: &WriteRequest) -> Result<(), StageError> {
+        if self.at_origin().is_none()
+            && let Some(record) = incoming.staging.record_at_home(&self.store, &self.group, &self.record).await?
+        {
+            self.record = record;
+        }
+        Ok(())
     }
 
     /// For a caller who may write to it.
@@ -62,7 +79,7 @@ impl OpenUpload {
     }
 
     pub fn at_origin(&self) -> Option<Target> {
-        Some(self.record.to.target().with("uploadId", self.record.origin_upload_id.clone()?))
+        self.record.at_origin()
     }
 
     /// To be called under the upload's lock.
@@ -77,28 +94,27 @@ impl OpenUpload {
         let target = self.record.to.target();
         incoming.wait_for_move(&target, IfLost::GoOn).await?;
         // If that was the move of an earlier try of this upload's Complete, it has closed the upload.
-        Self::require(incoming).await?;
+        *self = Self::require(incoming).await?;
+        if let Some(upload) = self.at_origin() {
+            return Ok(upload);
+        }
+        let (staging, Self { store, group, record }) = (&incoming.staging, &*self);
+        staging.check_can_hand_over(store, group, record).await.map_err(S3Error::from)?;
         reason.count(&target);
-        let (id, _) = own_uploads::create(&incoming.as_caller(), &target, self.record.to.header_map()).await?;
-        // Another node may have done the same meanwhile, and all parts must go to one upload.
-        let saved = self.store.load::<UploadRecord>(&self.group.upload_name()).await.ok().flatten();
-        self.record.origin_upload_id = saved.and_then(|saved| saved.origin_upload_id);
-        if let Some(theirs) = self.at_origin() {
+        let (id, _) = own_uploads::create(&incoming.as_caller(), &target, record.to.header_map()).await?;
+        // After a failure the upload stays open, as it may have been noted all the same.
+        let noted = staging.hand_over(store, group, record, &id).await.map_err(S3Error::from)?;
+        // Another node may have done the same meanwhile.
+        if noted.as_ref().is_none_or(|noted| noted.origin_upload_id.as_ref() != Some(&id)) {
             let _ = incoming.as_caller().delete(&target.with("uploadId", id)).await;
-            return Ok(theirs);
         }
-        self.record.origin_upload_id = Some(id.clone());
-        if let Err(error) = self.store.save(&self.group.upload_name(), &self.record).await {
-            tracing::warn!(object = %target, %error, "only this process knows that an upload goes on at the origin");
-            incoming.staging.recent.handed_over.insert(self.group.clone(), id.clone());
-        }
-        Ok(target.with("uploadId", id))
+        self.record = noted.ok_or_else(no_such_upload)?;
+        Ok(self.at_origin().ok_or_else(no_such_upload)?)
     }
 
-    /// The data stays for as long as a write's record names it.
-    pub async fn close(&self) -> Result<(), StageError> {
-        self.store.delete(&self.group.upload_name()).await?;
-        release::group(&self.store, &self.group).await
+    /// To be called under the upload's lock.
+    pub async fn close(&self, incoming: &WriteRequest) -> Result<(), StageError> {
+        incoming.staging.close_upload(&self.store, &self.group, &self.record).await
     }
 }
 

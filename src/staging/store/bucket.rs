@@ -23,9 +23,8 @@ use crate::staging::store::bucket_read::{self, is_from_store, md5_in};
 use crate::staging::store::error::StageError;
 use crate::staging::store::records::{self, Part};
 use crate::staging::store::sums::Sums;
-use crate::staging::store::{DataStream, Entry, Group, Location, Store, Stored, lifecycle, names};
+use crate::staging::store::{DataStream, Entry, Group, Location, Store, Stored, TRIAL, lifecycle, names};
 
-const TRIAL: Bytes = Bytes::from_static(b"nearside is checking what this stage can do.\n");
 const EXPIRES: &str = "a lifecycle rule expires or archives the stage's objects, which would lose pending writes";
 const VERSIONED: &str = "the stage's bucket keeps versions, and no lifecycle rule expires the noncurrent ones, so it would \
                          keep every byte for ever";
@@ -129,6 +128,10 @@ impl Store for BucketStore {
 
     fn location(&self) -> Location<'_> {
         Location::Bucket
+    }
+
+    async fn try_write(&self) -> Result<(), StageError> {
+        self.in_time(self.try_put()).await.map(drop)
     }
 
     async fn put_document(&self, name: &str, bytes: Bytes) -> Result<(), StageError> {

@@ -17,13 +17,21 @@ pub enum StageError {
 }
 
 impl StageError {
-    /// For a call that has failed at every holder. Data is lost only if it is lost at each.
-    pub fn of_all(failures: &[Self]) -> Self {
-        let cause = |failure: &Self| match failure {
+    /// Whether it is about the stage's state, and not about the data.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Unavailable(_) | Self::Throttled(_))
+    }
+
+    pub fn cause(&self) -> String {
+        match self {
             Self::Lost(cause) | Self::Unavailable(cause) | Self::Throttled(cause) => cause.clone(),
             Self::Body(error) => error.to_string(),
-        };
-        let causes = failures.iter().map(cause).collect::<Vec<_>>().join("; ");
+        }
+    }
+
+    /// For a call that has failed at every holder. Data is lost only if it is lost at each.
+    pub fn of_all(failures: &[Self]) -> Self {
+        let causes = failures.iter().map(Self::cause).collect::<Vec<_>>().join("; ");
         let is_lost = !failures.is_empty() && failures.iter().all(|failure| matches!(failure, Self::Lost(_)));
         if is_lost { Self::Lost(causes) } else { Self::Unavailable(causes) }
     }
@@ -35,7 +43,7 @@ impl From<StageError> for S3Error {
             StageError::Body(error) => error,
             StageError::Lost(what) => Self::internal(format!("Staged data is lost: {what}.")),
             StageError::Throttled(why) => Self::slow_down(format!("The stage throttles: {why}.")),
-            StageError::Unavailable(why) => Self::internal(format!("The stage is out of reach: {why}.")),
+            StageError::Unavailable(why) => Self::unavailable(format!("The stage is out of reach: {why}.")),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! What a stage can do, be it a bucket, this node's disk, a peer's, or several disks as one.
 
+pub mod breaker;
 pub mod bucket;
 pub mod bucket_read;
 pub mod disk;
@@ -25,6 +26,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::s3::ByteStream;
 
+pub use breaker::Breaker;
 pub use bucket::BucketStore;
 pub use disk::DiskStore;
 pub use error::StageError;
@@ -38,6 +40,8 @@ pub use records::{Destination, Lease, MoveRecord, Part, Record, UploadRecord};
 pub const DISK_NAME_PREFIX: &str = "disk:";
 /// The calls that one task has in flight on a stage.
 pub const CALLS_AT_ONCE: usize = 16;
+
+const TRIAL: Bytes = Bytes::from_static(b"nearside is checking what this stage can do.\n");
 
 pub type DataStream = BoxStream<'static, Result<Bytes, StageError>>;
 
@@ -75,6 +79,21 @@ pub trait Store: Send + Sync {
     fn name(&self) -> &str;
 
     fn location(&self) -> Location<'_>;
+
+    /// Why the stage takes no writes, while a `Breaker` around it is open.
+    fn outage(&self) -> Option<StageError> {
+        None
+    }
+
+    /// Completes once there is no `outage`.
+    async fn until_up(&self) {}
+
+    /// Stores and removes a few bytes.
+    async fn try_write(&self) -> Result<(), StageError> {
+        let name = Group::random().new_data_name(1);
+        self.put_document(&name, TRIAL).await?;
+        self.delete(&name).await
+    }
 
     async fn put_document(&self, name: &str, bytes: Bytes) -> Result<(), StageError>;
 

@@ -156,6 +156,7 @@ impl fmt::Display for WriteId {
 }
 
 /// The id that a client gets for a staged multipart upload.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct UploadId {
     pub stage: String,
     pub group: Group,

@@ -84,6 +84,14 @@ pub enum Call {
         id: WriteId,
     },
     HandOver(HandOver),
+    /// These two are about an upload in a bucket, by the name of its record. See `multipart/home.rs`.
+    FindUpload {
+        name: String,
+    },
+    HandToOrigin {
+        name: String,
+        origin_upload_id: String,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -137,6 +137,15 @@ pub struct UploadRecord {
     /// The stage's name, if several disks hold the upload.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stage: Option<String>,
+    /// In a bucket: the node that began the upload. See `multipart/home.rs`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub home: Option<String>,
+}
+
+impl UploadRecord {
+    pub fn at_origin(&self) -> Option<Target> {
+        Some(self.to.target().with("uploadId", self.origin_upload_id.clone()?))
+    }
 }
 
 /// Losing it costs time, never data.

@@ -95,6 +95,7 @@ impl Site {
 
     pub async fn node_with(&self, more: &str) -> Result<Node> {
         let node = self.setup(more)?.start().await?;
+        node.be_patient_with_stages().await?;
         node.until_staging().await?;
         Ok(node)
     }
@@ -115,6 +116,7 @@ impl Site {
         let nodes = futures_util::future::try_join_all(peers.iter().enumerate().map(start)).await?;
         for node in &nodes {
             node.set("peer_deadline_ms", 30_000).await?;
+            node.be_patient_with_stages().await?;
             pool::until_peers(node, "pooled", count - 1).await?;
             node.until_staging().await?;
         }
@@ -307,6 +309,11 @@ impl Node {
     /// The `staging` part of `/status`.
     pub async fn staging(&self) -> Result<Value> {
         Ok(last_line(self.admin().get("status").await?)?["staging"].take())
+    }
+
+    /// On a busy machine a slow stage is no dead one.
+    pub async fn be_patient_with_stages(&self) -> Result<()> {
+        self.set("stage_deadline_ms", 30_000).await
     }
 
     pub async fn until_staging(&self) -> Result<()> {
