@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::history::{History, Value};
 use crate::support::staging::{MIN_STAGED, PART, is_loss};
 use crate::support::*;
-use crate::world::{FIXED, THROUGH};
+use crate::world::{FIXED, IN_BUCKET, THROUGH};
 
 const NUMBER: &str = "x-amz-meta-number";
 const FIXED_SIZES: [usize; 6] = [3 * KIB, 30 * KIB, 100 * KIB, 700 * KIB, 3 * MIB, 17 * MIB + 5];
@@ -86,8 +86,12 @@ impl Caller {
             },
             Some(number) => self.client.put(&path, bytes_of(number)).header(NUMBER, number),
         };
-        let is_renamed = self.change(&path, value, last_call).await && (1..6).contains(&choice);
-        if is_renamed {
+        let began = Instant::now();
+        let was_acknowledged = self.change(&path, value, last_call).await;
+        if prefix == IN_BUCKET && value.is_some() && choice % 4 != 0 {
+            self.history.lock().put_ended(self.node, began, &path, was_acknowledged);
+        }
+        if was_acknowledged && (1..6).contains(&choice) {
             let renamed = format!("{path}-renamed");
             if self.change(&renamed, value, copy(&self.client, &path, &renamed)).await {
                 self.history.lock().count("renames");

@@ -96,9 +96,11 @@ pub struct History {
     wrongs: Vec<String>,
     /// The node whose disk stage a fault has damaged or destroyed.
     pub wrecked: Option<usize>,
-    /// When each node had a reason not to serve a read.
+    /// The stage's bucket hangs or is dead, and the origin is well.
+    pub is_stage_broken: bool,
+    /// When each node had a reason to fail a request.
     excuses: Vec<(usize, Span)>,
-    failed_reads: Vec<(usize, Span, String)>,
+    failures: Vec<(usize, Span, String)>,
     alice_is_refused_since: Option<Instant>,
     pub tally: Tally,
 }
@@ -110,8 +112,9 @@ impl History {
             keys: BTreeMap::new(),
             wrongs: Vec::new(),
             wrecked: None,
+            is_stage_broken: false,
             excuses: Vec::new(),
-            failed_reads: Vec::new(),
+            failures: Vec::new(),
             alice_is_refused_since: None,
             tally: Tally::new(),
         }
@@ -173,7 +176,16 @@ impl History {
 
     /// For a read that needs nothing but its node and the origin.
     pub fn read_failed(&mut self, node: usize, began: Instant, why: String) {
-        self.failed_reads.push((node, began..Instant::now(), why));
+        self.failures.push((node, began..Instant::now(), why));
+    }
+
+    /// For a PUT under the rule of the stage's bucket.
+    pub fn put_ended(&mut self, node: usize, began: Instant, path: &str, was_acknowledged: bool) {
+        match (self.is_stage_broken, was_acknowledged) {
+            (true, true) => self.count("PUTs acknowledged while their stage was broken"),
+            (true, false) => self.failures.push((node, began..Instant::now(), format!("a PUT of {path}"))),
+            (false, _) => {}
+        }
     }
 
     /// `apply` makes the change at the origin.
@@ -196,7 +208,7 @@ impl History {
                     .push(format!("{objection}: {} saw {:?} in {path} at {span}, after{changes}", seen.by, seen.value));
             }
         }
-        for (node, span, why) in &self.failed_reads {
+        for (node, span, why) in &self.failures {
             if !self.excuses.iter().any(|(excused, at)| excused == node && at.start < span.end && span.start < at.end) {
                 wrongs.push(format!("a needless failure: node {node} at {}: {why}", self.seconds(span)));
             }

@@ -20,6 +20,8 @@ pub const SURVIVOR: usize = 0;
 const LONG: Duration = Duration::from_millis(5500);
 /// Longer than a node trusts pages that it has seen in the page cache. `docs/semantics.md` states that window.
 const PAGE_TRUST: Duration = Duration::from_millis(150);
+/// So that a breaker opens within the shortest strike.
+const STAGE_DEADLINE_MS: u64 = 150;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -47,7 +49,7 @@ use Kind::*;
 /// A fault of a node comes together with one of the stores, or alone.
 const OF_NODES: [Kind; 10] =
     [Kill, PowerCut, PowerCut, PowerCut, Freeze, Partition, DiskFull, DiskErrors, DiskHang, CacheRot];
-const OF_STORES: [Option<Kind>; 14] = [
+const OF_STORES: [Option<Kind>; 16] = [
     Some(Throttling),
     Some(Resets),
     Some(Truncation),
@@ -59,6 +61,8 @@ const OF_STORES: [Option<Kind>; 14] = [
     Some(Origin(BadMoment::ThrottlingSpell)),
     Some(Origin(BadMoment::DroppedConnections)),
     Some(Origin(BadMoment::SlowListings)),
+    Some(Origin(BadMoment::HungStage)),
+    Some(Origin(BadMoment::DeadStage)),
     None,
     None,
     None,
@@ -114,6 +118,11 @@ impl Nemesis {
 
         let alice = User::new(&keys("alice")).allow(if may_alice_read { &[Action::Read] } else { &[] }, THROUGH);
         history.lock().set_alice(may_alice_read, || world.site.far.set_user(alice));
+        let breaks_stage = matches!(of_stores, Some(Origin(moment)) if moment.is_of_stage());
+        if breaks_stage {
+            world.set("stage_deadline_ms", STAGE_DEADLINE_MS).await?;
+        }
+        history.lock().is_stage_broken = breaks_stage;
         if let Some(kind) = of_stores {
             self.trouble_stores(world, kind, &gate);
         }
@@ -134,9 +143,15 @@ impl Nemesis {
         if of_stores == Some(LateMoves) && outcome.is_ok() {
             world.set("no_bandwidth_cap", 0).await?;
         }
+        history.lock().is_stage_broken = false;
+        if breaks_stage && outcome.is_ok() {
+            world.set("stage_deadline_ms", 0).await?;
+        }
 
-        let hinders_all = of_stores
-            .is_some_and(|kind| !matches!(kind, LateMoves | Origin(BadMoment::LostReads | BadMoment::SlowListings)));
+        let hinders_all = !breaks_stage
+            && of_stores.is_some_and(|kind| {
+                !matches!(kind, LateMoves | Origin(BadMoment::LostReads | BadMoment::SlowListings))
+            });
         for excused in (0..NODES).filter(|index| hinders_all || (*index == node && is_fatal)) {
             history.lock().excuse(excused, began..Instant::now());
         }

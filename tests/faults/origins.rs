@@ -17,12 +17,19 @@ pub enum BadMoment {
     DroppedConnections,
     /// This excuses no failure either.
     SlowListings,
+    /// The stage's bucket answers nothing, or closes every connection. Neither excuses a failed read or PUT.
+    HungStage,
+    DeadStage,
 }
 
 impl BadMoment {
+    pub fn is_of_stage(self) -> bool {
+        matches!(self, Self::HungStage | Self::DeadStage)
+    }
+
     /// It lasts until the stores' faults are cleared and `gate` opens.
     pub fn set(self, site: &Site, gate: &Gate, rng: &mut Rng) {
-        for store in [&site.far, &site.near] {
+        for store in [&site.far, &site.near].into_iter().skip(self.is_of_stage().into()) {
             match self {
                 Self::LostReads => {
                     let never = Gate::default();
@@ -34,6 +41,8 @@ impl BadMoment {
                 Self::ThrottlingSpell => store.fail_always(Fault::Error(503, "SlowDown"), |_| true),
                 Self::DroppedConnections if rng.bool() => store.drop_connections(Fault::DropRequest),
                 Self::DroppedConnections => store.drop_connections(Fault::HoldRequest(gate.clone())),
+                Self::HungStage => store.fail_always(Fault::HoldRequest(gate.clone()), |_| true),
+                Self::DeadStage => store.fail_always(Fault::DropRequest, |_| true),
                 Self::SlowListings => {
                     store.fail_always(Fault::HoldReply(gate.clone()), |request| request.param("list-type").is_some());
                 }
