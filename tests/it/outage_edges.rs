@@ -60,7 +60,11 @@ async fn a_429_ends_neither_a_grant_nor_the_permission_for_an_outage() -> Result
     let [(cached, data), (cold, _)] = &objects[..] else { anyhow::bail!("not two objects") };
     let direct = Client::new(pool.store.addr(), Some(keys("admin")));
     direct.put("data/set/kms", "sealed").header("x-amz-server-side-encryption", "aws:kms").await?.is(200);
-    via.get(cached).await?.holds(data);
+    // Another caller fills the cache, so that this one's hits rest on its grant alone.
+    pool.store.set_user(User::admin(&keys("bob")));
+    for path in ["data/set/kms", cached] {
+        pool.nodes[0].client("bob").get(path).await?.is(200);
+    }
     via.head(cold).await?.is(200);
     pool.settle().await?;
     pool.store.fail_always(Fault::Error(429, "TooManyRequests"), |request| request.method == "GET");
