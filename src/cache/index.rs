@@ -150,19 +150,17 @@ impl Index {
 
     /// Promises `cost` bytes, and gives the blocks whose files must go first. Segments go to the backlog.
     pub fn reserve(&self, cost: u64, priority: Priority) -> Option<Vec<Block>> {
-        self.change(|order| self.promise(order, cost, priority))?;
-        Some(self.trim(priority))
+        self.trim_after(priority, |order| self.promise(order, cost, priority))
     }
 
     /// The same for a spool, which may have half of the space.
     pub fn reserve_for_spool(&self, cost: u64) -> Option<Vec<Block>> {
-        self.change(|order| {
+        self.trim_after(Priority::Wanted, |order| {
             (order.spooled + cost <= self.capacity / 2).then_some(())?;
             self.promise(order, cost, Priority::Wanted)?;
             (order.reserved, order.spooled) = (order.reserved - cost, order.spooled + cost);
             Some(())
-        })?;
-        Some(self.trim(Priority::Wanted))
+        })
     }
 
     fn promise(&self, order: &mut EvictionOrder, cost: u64, priority: Priority) -> Option<()> {
@@ -172,6 +170,14 @@ impl Index {
 
     /// Evicts until all fits, and gives the blocks whose files must go.
     pub fn trim(&self, priority: Priority) -> Vec<Block> {
+        self.trim_after(priority, |_| Some(())).unwrap_or_default()
+    }
+
+    fn trim_after(
+        &self,
+        priority: Priority,
+        first: impl FnOnce(&mut EvictionOrder) -> Option<()>,
+    ) -> Option<Vec<Block>> {
         let mut victims = Vec::new();
         let mut evict_one = |order: &mut EvictionOrder| {
             match (order.used() > self.capacity).then(|| order.victim(priority, self.now(), self)).flatten() {
@@ -181,8 +187,12 @@ impl Index {
             }
             true
         };
-        while self.change(|order| (0..VICTIMS_AT_ONCE).all(|_| evict_one(order))) {}
-        victims
+        let mut evict_some = |order: &mut EvictionOrder| (0..VICTIMS_AT_ONCE).all(|_| evict_one(order));
+        let mut has_more = self.change(|order| first(order).map(|()| evict_some(order)))?;
+        while has_more {
+            has_more = self.change(&mut evict_some);
+        }
+        Some(victims)
     }
 
     /// So that the first miss after many hits finds the oldest block at once.

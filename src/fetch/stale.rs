@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use crate::clock;
 use crate::cluster::peer::TIMEOUT;
-use crate::fetch::ask_origin::{self, Validated, Verdict, is_trouble};
+use crate::fetch::ask_origin::{self, Validated, Verdict};
 use crate::fetch::ask_owner::Question;
 use crate::fetch::fetcher::Fetcher;
 use crate::fetch::messages::Need;
 use crate::fetch::options::Bypass;
 use crate::metadata::answers::{Recalled, Terms};
+use crate::origin::is_trouble;
 use crate::s3::S3Error;
 use crate::telemetry::metrics;
 

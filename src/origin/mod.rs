@@ -10,6 +10,7 @@ pub mod credentials;
 pub mod deadlines;
 pub mod delegated;
 pub mod detour;
+pub mod hang_up;
 pub mod latency;
 pub mod limiter;
 pub mod read;

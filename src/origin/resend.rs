@@ -29,6 +29,10 @@ impl WriteTerms {
     /// For a client's write and for a commit. The client's own timeout and retry cover the rest.
     pub const ONCE: Self = Self { resend: Resend::IfUnsent, deadline: deadlines::LONG_WRITE };
 
+    pub fn is_sent_once(&self) -> bool {
+        matches!(self.resend, Resend::IfUnsent)
+    }
+
     /// For a call of nearside's own. `owns_keys` says that no client writes the key.
     pub fn of_own(request: &OriginRequest, payload: &Payload, owns_keys: bool) -> Self {
         let (is_stream, length) = match payload {

@@ -12,6 +12,7 @@ use crate::origin::address::Address;
 use crate::origin::class::TrafficClass;
 use crate::origin::connections::Connection;
 use crate::origin::credentials::Signer;
+use crate::origin::hang_up;
 use crate::origin::read::{Head, MAX_ERROR_BYTES, Read};
 use crate::origin::request::{OriginRequest, Payload};
 use crate::origin::resend::WriteTerms;
@@ -54,6 +55,10 @@ impl Origin {
             let slot = self.traffic.admit(class).await?;
             let region = self.region_of(&outgoing.target.bucket);
             let head = self.locate(&outgoing.target, &region).sign(signer, outgoing, &payload_hash).await?;
+            // What is sent to settle the write afterwards is the node's own.
+            if terms.is_sent_once() {
+                hang_up::check()?;
+            }
             let (deadline, began) = (self.traffic.silences.deadline(&outgoing.target, terms.deadline), Instant::now());
             let outcome = self.traffic.exchange(slot, head, &mut payload, deadline.get(), connection).await;
             match &outcome {

@@ -51,6 +51,8 @@ async fn a_pending_write_is_read_and_flushed_through_any_node_and_then_found_in_
 async fn a_reader_who_finds_the_pointer_keeps_no_block_from_its_owner() -> Result<()> {
     let (site, nodes, _ports) = cluster().await?;
     let moves = site.hold_moves();
+    // Each move waits for the held one before it to stall.
+    nodes[0].set("move_stall_ms", 100).await?;
     // Enough keys for the writer to own some blocks, and its peers others.
     for count in 1..=8 {
         let (path, reads) = (format!("data/{count}"), Gate::default());

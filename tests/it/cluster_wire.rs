@@ -235,9 +235,11 @@ async fn flipped_staged_data_reaches_nobody(more: &str) -> Result<()> {
     }
 
     pool.settle().await?;
-    let blocks = pool.blocks();
+    // The dead copies in segments leave in their own time.
+    let files = || pool.nodes.iter().flat_map(Node::blocks).filter(|it| it.file.extension().is_none()).count();
+    let before = files();
     holder.put("data/staged/pending", data.clone()).await?.is(200);
-    until("the next data on the link is the read's", async || Ok(pool.blocks() > blocks)).await?;
+    until("the next data on the link is the read's", async || Ok(files() > before)).await?;
     other.get("data/staged/pending").await?.holds(&data).source("staged");
     relay.flipping(Flip::InData, other.get("data/staged/pending")).await?.holds(&data);
     Ok(())

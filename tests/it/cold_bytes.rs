@@ -138,3 +138,41 @@ async fn during_a_scan_a_cold_read_is_one_request_and_warm_waits() -> Result<()>
     assert_eq!(rig.count(on("GET", "data/k")), 1);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_range_that_ends_within_a_prefetched_block_leaves_it_cached() -> Result<()> {
+    let (rig, gate) = (Rig::start().await?, Gate::default());
+    let (data, range) = (rig.put("data/k", 2 * BLOCK), 5 * MIB..12 * MIB);
+    rig.store.fail(1, Fault::HoldBody(5 * MIB, gate.clone()), |request| request.header("if-match").is_some());
+    ranged(&rig.via, &range).await?.holds(&data[range]);
+    gate.open();
+    rig.node.settle().await?;
+    assert_eq!(rig.node.blocks().len(), 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_body_that_keeps_breaking_before_the_status_costs_four_requests() -> Result<()> {
+    for size in [KIB, 2 * MIB] {
+        let (rig, is_get) = (Rig::start().await?, on("GET", "data/k"));
+        rig.put("data/k", size);
+        rig.store.fail_always(Fault::CutBody(1), is_get);
+        rig.via.get("data/k").await?.is(503);
+        // The first may break before the download that counts it has begun.
+        assert!((4..=5).contains(&rig.count(is_get)), "{}", rig.count(is_get));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_reader_overtakes_the_fill_of_a_caller_whom_the_origin_keeps_waiting() -> Result<()> {
+    let (rig, gate) = (Rig::set_up(|setup| setup.hedges = true).await?, Gate::default());
+    rig.store.set_user(User::admin(&keys("alice")));
+    let data = rig.put("data/k", 2 * MIB);
+    let is_alices = |request: &Logged| request.method == "GET" && request.access_key.as_deref() == Some("alice");
+    rig.store.fail_always(Fault::HoldRequest(gate.clone()), is_alices);
+    let _waiting = begin(rig.node.client("alice").get("data/k"));
+    until_held(&gate).await?;
+    rig.via.get("data/k").await?.holds(&data);
+    Ok(())
+}

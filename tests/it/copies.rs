@@ -113,3 +113,15 @@ async fn a_key_that_a_store_may_list_under_another_name_is_not_staged() -> Resul
     assert_eq!(node.written_through("key").await?, 1.0);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_throttled_look_at_the_source_does_not_pass_for_no_pointer() -> Result<()> {
+    let site = Site::start(Stage::Disk).await?;
+    let (node, _moves) = (site.node_with("guard = \"none\"").await?, site.hold_moves());
+    let via = node.client("admin");
+    put_new(&via, "data/k").await?;
+    site.far.fail_always(Fault::Error(429, "TooManyRequests"), on("HEAD", "data/k"));
+    copy_as_written(&via, "data/k").await?.is(503);
+    assert!(site.far.data("data/copy").is_none());
+    Ok(())
+}

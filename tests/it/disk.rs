@@ -148,19 +148,14 @@ async fn checked_bytes_leave_by_sendfile(io: &'static str) -> Result<()> {
 async fn a_flipped_byte_is_never_sent(io: &'static str) -> Result<()> {
     // A file of its own, an entry that one read checks, and one that takes two.
     for size in [2 * MIB, 100 * KIB, MIB] {
-        let rig = rig_on(io, |setup| setup.tables += FOREVER).await?;
-        let data = rig.put("data/k", size);
-        let reads = [(size / 2 + 3, size / 2..size / 2 + 8), (0, 0..size), (size - 1, 0..size)];
-        for (round, (at, range)) in reads.into_iter().enumerate() {
-            rig.warm("data/k").await?;
+        for (at, range) in [(size / 2 + 3, size / 2..size / 2 + 8), (0, 0..size), (size - 1, 0..size)] {
+            let rig = rig_on(io, |setup| setup.tables += FOREVER).await?;
+            let data = rig.put_warm("data/k", size).await?;
             // After this read the bytes count as checked and are in the page cache.
             rig.via.get("data/k").await?.holds(&data).source("hit");
-            let whole = || rig.node.blocks().into_iter().filter(|it| it.extent.end - it.extent.start > size as u64);
-            until("no dead copy is left", async || Ok(whole().count() == 1)).await?;
-            whole().try_for_each(|block| block.flip(at))?;
+            rig.node.blocks()[0].flip(at)?;
             rig.via.get("data/k").range(format!("{}-{}", range.start, range.end - 1)).await?.holds(&data[range]);
-            assert_eq!(rig.node.metric("nearside_cache_damaged_blocks_total", &[]).await?, round as f64 + 1.0);
-            rig.node.settle().await?;
+            assert_eq!(rig.node.metric("nearside_cache_damaged_blocks_total", &[]).await?, 1.0);
         }
     }
     Ok(())

@@ -163,3 +163,28 @@ async fn more_segments_than_may_be_open_are_all_read() -> Result<()> {
     assert_eq!(epoch(&pool, &objects, 1).await?, 100);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_full_disk_delays_a_rewrite_and_loses_no_pinned_object() -> Result<()> {
+    let (pool, sets) = node_with("1GiB", &[("data/", 5, 100 * KIB)]).await?;
+    let (node, (path, data)) = (&pool.nodes[0], &sets[0][0]);
+    pool.run(0, "admin", &["warm", "s3://data/", "--pin"]).await?.unwrap();
+    pool.settle().await?;
+    node.set("disk_full", 1).await?;
+    pool.via(0).delete(path).await?.is(204);
+    until("the rewrite has failed", async || Ok(node.process.log().contains("cannot write to the cache"))).await?;
+    node.set("disk_full", 0).await?;
+    until("its bytes are gone", async || Ok(!node.keeps(&data[..100]))).await?;
+    assert_eq!(epoch(&pool, &sets[0][1..].to_vec(), 0).await?, 100);
+    Ok(())
+}
+
+#[tokio::test]
+async fn pins_do_not_keep_a_cache_above_a_lowered_cap() -> Result<()> {
+    let (mut pool, _) = node_with("32MiB", &[("data/", 100, 100 * KIB)]).await?;
+    pool.run(0, "admin", &["warm", "s3://data/", "--pin"]).await?.unwrap();
+    pool.settle().await?;
+    pool.nodes[0].setup.cache_size = "6MiB";
+    pool.restart_all().await?;
+    until("the cache shrinks", async || Ok((3 * MIB..=6 * MIB).contains(&bytes_on_disk(&pool)))).await
+}

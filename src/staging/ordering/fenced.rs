@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 
 use crate::metadata::effect::Effect;
 use crate::metadata::fence::Fence;
-use crate::origin::{OriginRequest, Payload, SendError, SendErrorKind};
+use crate::origin::{OriginRequest, Payload, SendError, SendErrorKind, hang_up};
 use crate::s3::{Operation, Reply, collect, headers, once, xml};
 use crate::staging::request::WriteRequest;
 use crate::telemetry::trace;
@@ -31,7 +31,7 @@ impl Drop for Lingering {
         if let (Some(sending), Ok(slot), Ok(runtime)) = (self.0.take(), LINGERING.try_acquire(), runtime) {
             runtime.spawn(trace::carry(async move {
                 let _held = slot;
-                drop(tokio::time::timeout(LINGER, sending).await);
+                drop(tokio::time::timeout(LINGER, hang_up::after_hang_up(sending)).await);
             }));
         }
     }
