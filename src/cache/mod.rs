@@ -30,6 +30,8 @@ pub mod volume;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::{Buf, Bytes};
 use parking_lot::Mutex;
@@ -54,11 +56,18 @@ pub use singleflight::{Fill, Hops};
 
 const ADMIT_ONE_IN: u8 = 8;
 
+struct InMemory {
+    version: Version,
+    bytes: Bytes,
+    /// When its segment was last told of a use, in tenths of a second. Each telling takes locks that threads share.
+    told: AtomicU32,
+}
+
 pub struct Cache {
     volumes: Vec<Arc<Volume>>,
     pub pins: Arc<Pins>,
     /// Only first blocks, so that an object's name is enough to drop it.
-    small: ClockCache<BlockKey, (Version, Bytes)>,
+    small: ClockCache<BlockKey, InMemory>,
     fills: Mutex<Fills>,
     pub capacity: u64,
     /// The operator's word that the folders' file systems are encrypted.
@@ -118,11 +127,15 @@ impl Cache {
     }
 
     fn try_get_small(&self, block: &Block) -> Option<Bytes> {
-        let in_memory = self.in_memory(block);
-        if in_memory.is_some() {
-            // Its segment must not look idle.
-            self.volumes.iter().find_map(|volume| volume.index.touch_packed(block, |_, _| ()));
-        }
+        let now = self.volumes.first().map_or(0, |volume| (volume.index.now() / 100_000) as u32);
+        let in_memory = self.small.with(&block.key, |held| {
+            let is_due = || held.told.load(Relaxed) != now && held.told.swap(now, Relaxed) != now;
+            (held.version == block.version).then(|| (held.bytes.clone(), is_due()))
+        });
+        let in_memory = in_memory.flatten().map(|(bytes, is_due)| {
+            is_due.then(|| self.volumes.iter().find_map(|volume| volume.index.touch_packed(block, |_, _| ())));
+            bytes
+        });
         in_memory.or_else(|| {
             let bytes = self.volumes.iter().find_map(|volume| volume.segments.read_resident(block))?;
             // Only now and then, so that what is read often gets in, and an epoch over millions churns little.
@@ -133,14 +146,15 @@ impl Cache {
         })
     }
 
-    fn in_memory(&self, block: &Block) -> Option<Bytes> {
-        self.small.with(&block.key, |(version, bytes)| (*version == block.version).then(|| bytes.clone()))?
+    fn is_in_memory(&self, block: &Block) -> bool {
+        self.small.with(&block.key, |held| held.version == block.version) == Some(true)
     }
 
     fn keep_in_memory(&self, block: Block, bytes: &Bytes) {
         if block.key.is_first() {
             // The allocator rounds up by as much as a quarter.
-            self.small.insert(block.key, (block.version, bytes.clone()), bytes.len() * 5 / 4 + 128);
+            let held = InMemory { version: block.version, bytes: bytes.clone(), told: u32::MAX.into() };
+            self.small.insert(block.key, held, bytes.len() * 5 / 4 + 128);
         }
     }
 
@@ -171,7 +185,7 @@ impl Cache {
 
     /// Whether the block is listed. It does no I/O, and is not a use.
     pub fn holds(&self, block: &Block) -> bool {
-        self.is_on_disk(block) || self.in_memory(block).is_some()
+        self.is_on_disk(block) || self.is_in_memory(block)
     }
 
     fn is_on_disk(&self, block: &Block) -> bool {

@@ -11,19 +11,22 @@ use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::TokioIo;
 use rustls::AlertDescription;
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::net::TcpStream;
 
 use crate::cluster::secret::{Binding, Mode, Outcome, Release, refusal};
 use crate::cluster::settings::PeerSettings;
 use crate::config::cluster::PeerEntry;
 use crate::net::checksummed::Checksummed;
+use crate::net::gathering::Gathering;
 
 /// Ends a connection whose peer takes no more data. It is longer than any peer waits for its disk.
 const UNACKNOWLEDGED_TIMEOUT_MS: u32 = 120_000;
 
 /// No reader waits this long. It ends a connection attempt that its request has left behind.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+
+const TLS_INPUT_BYTES: usize = 64 << 10;
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -106,6 +109,8 @@ impl Dialler {
 
     async fn secure(&self, tcp: TcpStream) -> io::Result<Stream> {
         let PeerSettings { secret, keyed, tls, .. } = &*self.peer_settings;
+        // rustls asks for 4 KiB at a time.
+        let tcp = BufReader::with_capacity(TLS_INPUT_BYTES, tcp);
         let Some(tls) = tls else {
             let explain = |error: io::Error| match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                 Some(rustls::Error::AlertReceived(AlertDescription::AccessDenied)) => refusal("it has another secret"),
@@ -131,7 +136,8 @@ impl tower_service::Service<http::Uri> for Dialler {
     }
 
     fn call(&mut self, _: http::Uri) -> Self::Future {
-        let dialling = self.clone().dial();
-        Box::pin(async move { tokio::time::timeout(DIAL_TIMEOUT, dialling).await?.map(TokioIo::new) })
+        let (dialling, gathering) =
+            (self.clone().dial(), |stream| TokioIo::new(Box::new(Gathering::new(stream)) as Stream));
+        Box::pin(async move { tokio::time::timeout(DIAL_TIMEOUT, dialling).await?.map(gathering) })
     }
 }

@@ -32,7 +32,10 @@ pub struct KeyedTls {
 impl KeyedTls {
     pub fn new(secret: &Secret) -> anyhow::Result<Self> {
         let (key, versions) = (Arc::new(Key::derive(secret)?), [&rustls::version::TLS13]);
-        let mut client = rustls::ClientConfig::builder_with_provider(cryptography())
+        // It is as strong as the key, and faster than AES-256.
+        let mut preferring = Arc::unwrap_or_clone(cryptography());
+        preferring.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+        let mut client = rustls::ClientConfig::builder_with_provider(preferring.into())
             .with_protocol_versions(&versions)?
             .dangerous()
             .with_custom_certificate_verifier(key.clone())

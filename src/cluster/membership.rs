@@ -160,13 +160,13 @@ impl Members {
     ) {
         let mut peers = self.peers.write();
         let mut unlisted = std::mem::take(&mut *peers);
-        let mut has_changed = false;
+        let (mut has_changed, count) = (false, listed.iter().flatten().map(Vec::len).sum());
         for (entry, addresses) in entries.iter().zip(listed) {
             for &address in addresses.iter().flatten() {
                 if let Some(peer) = unlisted.remove(&address) {
                     peers.insert(address, peer);
                 } else if !peers.contains_key(&address) && peers.len() < MAX_PEERS {
-                    peers.insert(address, Peer::new(Dialler::new(peer_settings, entry, address), &self.local));
+                    peers.insert(address, Peer::new(Dialler::new(peer_settings, entry, address), &self.local, count));
                     has_changed = true;
                 }
             }

@@ -37,7 +37,8 @@ const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a live peer may take over the next piece of a reply.
 pub const TIMEOUT: Duration = Duration::from_secs(20);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_IDLE_CONNECTIONS: usize = 16;
+/// For all peers together, but each has from 16 to 128. Readers beyond them pay for a handshake again and again.
+const IDLE_CONNECTIONS: usize = 512;
 const MAX_BUFFER_BYTES: usize = 256 << 10;
 pub const MAX_CALLS_AT_ONCE: usize = 128;
 pub const OLD_PEER: &str = "it runs an older release, which cannot protect data between nodes; upgrade it";
@@ -89,14 +90,14 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub(super) fn new(dialler: Dialler, local: &Arc<LocalNode>) -> Arc<Self> {
+    pub(super) fn new(dialler: Dialler, local: &Arc<LocalNode>, peers: usize) -> Arc<Self> {
         let failure = Some("no heartbeat yet".to_owned());
         let clients = |release| {
             ClientPool::new(
                 Client::builder(TokioExecutor::new())
                     .pool_timer(TokioTimer::new())
                     .pool_idle_timeout(IDLE_TIMEOUT)
-                    .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
+                    .pool_max_idle_per_host((IDLE_CONNECTIONS / peers.max(1)).clamp(16, 128))
                     .http1_max_buf_size(MAX_BUFFER_BYTES),
                 Dialler { release, ..dialler.clone() },
             )

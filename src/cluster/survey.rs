@@ -68,7 +68,7 @@ async fn probe(mut dialler: Dialler, members: &Members) -> PeerStatus {
         }
         Err(error) => return PeerStatus::Silent(error.to_string()),
     };
-    let peer = Peer::new(dialler, &members.local);
+    let peer = Peer::new(dialler, &members.local, 1);
     for _ in 0..HEARTBEATS {
         peer.heartbeat().await;
         if let Some(info) = peer.health().info {

@@ -18,7 +18,7 @@ use crate::telemetry::metrics;
 use crate::{descriptors, faults};
 
 pub const SCRATCH_BYTES: usize = 512 << 10;
-const SCRATCH_BUFFERS: usize = 32;
+const SCRATCH_BUFFERS: usize = 64;
 /// Linux takes no more vectors in one call.
 const MAX_WRITE_PIECES: usize = 1024;
 

@@ -81,7 +81,10 @@ impl Service<Uri> for TimeoutConnector {
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds quickly with any C compiler")]
 pub fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    let mut provider = rustls::crypto::ring::default_provider();
+    // A handshake with P-384, which rustls puts first, takes over ten times the CPU.
+    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    Arc::new(provider)
 }
 
 pub fn read_certificates(file: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {

@@ -14,7 +14,7 @@ use crate::net::connection_limiter::{ConnectionLimiter, ConnectionSlot};
 use crate::net::connection_task::ConnectionTask;
 use crate::net::handler::Handler;
 use crate::net::tls::ReloadableTls;
-use crate::net::workers;
+use crate::net::{loopback, workers};
 use crate::telemetry::metrics::{self, Counted};
 use crate::telemetry::trace;
 
@@ -38,6 +38,10 @@ impl Listener {
         let listener =
             Self { address: socket.local_addr()?, closing: CancellationToken::new(), tasks: TaskTracker::new() };
         let (closing, tasks) = (listener.closing(), listener.tasks.clone());
+        // Before the handshake, as a connection that began with pacing may keep it.
+        if listener.address.ip().is_loopback() {
+            loopback::unpace(&socket);
+        }
         let mut acceptor = Acceptor::new(socket, H::NEEDS_NO_FILES);
         let (served, refused) =
             (ConnectionLimiter::open(max_connections), ConnectionLimiter::open(max_connections / SERVED_PER_REFUSED));

@@ -120,17 +120,12 @@ impl Socket {
         ready!(self.poll_continue(context))?;
         let span = slices.iter().enumerate().find_map(|(at, slice)| Some((at, placeholder_offset(slice)?)));
         match (span, &mut self.transport) {
+            // Unlike `writev`, it does not go through the kernel's checks for files.
+            (None, Transport::Plain(stream)) => poll_send(stream, context, slices, SendFlags::empty()),
             (None, transport) => transport.stream().poll_write_vectored(context, slices),
             (Some((0, sent)), _) => self.poll_span(context, sent, slices[0].len()),
             // The head waits in the kernel for the file's first bytes, and leaves in one packet with them.
-            (Some((at, _)), Transport::Plain(stream)) => poll_raw_write(stream, context, || {
-                rustix::net::sendmsg(
-                    &*stream,
-                    &slices[..at],
-                    &mut SendAncillaryBuffer::default(),
-                    SendFlags::MORE | SendFlags::NOSIGNAL,
-                )
-            }),
+            (Some((at, _)), Transport::Plain(stream)) => poll_send(stream, context, &slices[..at], SendFlags::MORE),
             (Some((at, _)), transport) => transport.stream().poll_write_vectored(context, &slices[..at]),
         }
     }
@@ -181,6 +176,17 @@ impl Socket {
         self.copied = if count == self.copied.len() { Bytes::new() } else { self.copied.slice(count..) };
         Poll::Ready(Ok(count))
     }
+}
+
+fn poll_send(
+    stream: &TcpStream,
+    context: &mut Context<'_>,
+    slices: &[IoSlice<'_>],
+    flags: SendFlags,
+) -> Poll<io::Result<usize>> {
+    let send =
+        || rustix::net::sendmsg(stream, slices, &mut SendAncillaryBuffer::default(), flags | SendFlags::NOSIGNAL);
+    poll_raw_write(stream, context, send)
 }
 
 fn poll_raw_write(
