@@ -13,6 +13,7 @@ use nearside::internals::cluster::node_info::{INFO_STAMP, NodeInfo};
 use nearside::internals::cluster::rpc::{MESSAGE, Received};
 use nearside::internals::cluster::secret::{Binding, ClusterSecret, Mode, Outcome};
 use nearside::internals::config::values::Secret;
+use nearside::internals::fetch::bundle::Bundle;
 use nearside::internals::fetch::messages::{BlockRequest, Describe, Description, Load, Read};
 use nearside::internals::listing::exchange::{Answer, Find, HandIn};
 use nearside::internals::metadata::answers::Confirm;
@@ -50,6 +51,7 @@ fn check(input: &[u8]) {
     message::<HandIn>(&call);
     message::<FreeSpace>(&call);
     message::<Describe>(&call);
+    message::<Bundle>(&call);
     message::<Description>(&call);
     message::<Claim>(&call);
     message::<Report>(&call);

@@ -16,11 +16,15 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use rustix::net::SendFlags;
+use tokio::net::unix::UCred;
 use tokio::net::{UnixListener, UnixStream};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::api::Proxy;
+use crate::api::borrowers::Borrowers;
+use crate::api::lend::{self, Lending};
 use crate::auth::document;
 use crate::auth::sessions::Sender;
 use crate::descriptors;
@@ -28,6 +32,7 @@ use crate::net::activity::Limit;
 use crate::net::response_body::ResponseBody;
 use crate::net::{Body, Connection, error_reply, error_response, local_user, receive_whole};
 use crate::s3::{HeadersExt, S3Error};
+use crate::telemetry::trace;
 
 pub const CALL: &str = "hand-in";
 pub const DEFAULT_SOCKET: &str = "/run/nearside/nearside.sock";
@@ -72,8 +77,13 @@ async fn take(
     Ok(response)
 }
 
-/// Takes hand-ins from any user who can reach `path`, until the handle is dropped.
-pub fn listen(path: &Path, s3_address: SocketAddr, proxy: Arc<Proxy>) -> anyhow::Result<AbortOnDropHandle<()>> {
+/// Takes hand-ins and requests for descriptors from any user who can reach `path`, until the handle is dropped.
+pub fn listen(
+    path: &Path,
+    s3_address: SocketAddr,
+    proxy: Arc<Proxy>,
+    borrowers: Arc<Borrowers>,
+) -> anyhow::Result<AbortOnDropHandle<()>> {
     let socket = bind(path).with_context(|| format!("cannot listen on the socket {}", path.display()))?;
     Ok(AbortOnDropHandle::new(tokio::spawn(async move {
         // Each of a user's connections holds a clone of that user's entry.
@@ -84,13 +94,21 @@ pub fn listen(path: &Path, s3_address: SocketAddr, proxy: Arc<Proxy>) -> anyhow:
                 tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
-            let Ok(uid) = stream.peer_cred().map(|peer| peer.uid()) else { continue };
+            let Ok(peer) = stream.peer_cred() else { continue };
             users.retain(|_, entry| Arc::strong_count(entry) > 1);
             let open: usize = users.values().map(|entry| Arc::strong_count(entry) - 1).sum();
-            let entry = users.entry(uid).or_default();
+            let entry = users.entry(peer.uid()).or_default();
             if open < MAX_CONNECTIONS && Arc::strong_count(entry) <= MAX_CONNECTIONS_PER_USER {
-                let (held, serving) = (entry.clone(), serve(stream, Sender::User(uid), s3_address, proxy.clone()));
-                tokio::spawn(async move { (tokio::time::timeout(CONNECTION_LIFE, serving).await, drop(held)) });
+                let (held, serving) =
+                    (entry.clone(), serve(stream, peer, s3_address, proxy.clone(), borrowers.clone()));
+                tokio::spawn(trace::carry(async move {
+                    let served = tokio::time::timeout(CONNECTION_LIFE, Box::pin(serving)).await;
+                    // From here on, the limits are those of `Borrowers`.
+                    drop(held);
+                    if let Ok(Some((lending, stream))) = served {
+                        lending.run(stream).await;
+                    }
+                }));
             } else {
                 Limit::Connections.count();
                 let refusal = error_reply::on_the_wire(&error_reply::of_limit(Limit::Connections));
@@ -139,19 +157,33 @@ fn bind(path: &Path) -> anyhow::Result<UnixListener> {
     Ok(socket)
 }
 
-async fn serve(stream: UnixStream, sender: Sender, s3_address: SocketAddr, proxy: Arc<Proxy>) {
-    let (proxy, connection) = (&proxy, &Arc::<Connection>::default());
+async fn serve(
+    stream: UnixStream,
+    peer: UCred,
+    s3_address: SocketAddr,
+    proxy: Arc<Proxy>,
+    borrowers: Arc<Borrowers>,
+) -> Option<(Lending, UnixStream)> {
+    let (proxy, borrowers, connection, lending) =
+        (&proxy, &borrowers, &Arc::<Connection>::default(), &Mutex::new(None));
     let service = service_fn(|request: Request<Incoming>| async move {
-        let outcome = take(proxy, request.into_body(), connection, async move { sender }).await;
-        let mut response = outcome.unwrap_or_else(|error| error_response(&error, |element| element));
+        let mut response = if lend::is_asked(&request) {
+            let (response, lent) = lend::answer(proxy, (borrowers, &peer), request.map(drop), connection).await;
+            *lending.lock() = lent;
+            response
+        } else {
+            let outcome = take(proxy, request.into_body(), connection, async move { Sender::User(peer.uid()) }).await;
+            outcome.unwrap_or_else(|error| error_response(&error, |element| element))
+        };
         response.headers_mut().set(LISTEN_HEADER, s3_address.to_string());
         Ok::<_, Infallible>(ResponseBody::wrap(response, connection))
     });
     let mut http = http1::Builder::new();
     http.keep_alive(false).max_buf_size(document::MAX_BYTES).max_header_size(document::MAX_BYTES);
-    if let Err(error) = http.serve_connection(TokioIo::new(stream), service).await {
-        tracing::debug!(?error, "a hand-in ended badly");
-    }
+    let served = http.serve_connection(TokioIo::new(stream), service).without_shutdown().await;
+    let stream = served.inspect_err(|error| tracing::debug!(?error, "a request on the socket ended badly")).ok()?.io;
+    let lending = lending.lock().take()?;
+    Some((lending, stream.into_inner()))
 }
 
 #[cfg(test)]

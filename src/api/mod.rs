@@ -3,8 +3,11 @@
 pub mod access_log;
 pub mod admin_port;
 pub mod authority;
+pub mod batch;
+pub mod borrowers;
 pub mod control;
 pub mod hand_in;
+pub mod lend;
 pub mod observe;
 pub mod peer_port;
 pub mod prefix;

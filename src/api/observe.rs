@@ -52,6 +52,17 @@ impl RequestObserver {
         Self { id, began, method: metrics::method_index(request.method()), written_bytes: None, entry }
     }
 
+    /// For one object of a batch, which counts and is logged as a GET with the batch's id.
+    pub fn within_batch(call: &S3Request, connection: &Connection) -> Self {
+        let (id, began) = (trace::id().unwrap_or_else(|| trace::begin(&call.headers)), Instant::now());
+        let entry = access_log::is_on().then(|| {
+            let mut request = Request::new(());
+            *request.headers_mut() = call.headers.clone();
+            Entry::new(id, began, &request, connection)
+        });
+        Self { id, began, method: metrics::method_index(&call.method), written_bytes: None, entry }
+    }
+
     pub fn note_target(&mut self, target: &Target, rules: &Rules) {
         let meters = rules.for_object(&target.bucket, &target.key).meters();
         trace::set_rule(meters);

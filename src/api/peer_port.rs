@@ -70,7 +70,7 @@ impl Handler for PeerPort {
         if Received::is_all_message(&head.headers) {
             connection.activity.expect_whole_body();
         }
-        let is_read = matches!(head.uri.path(), route::READ | route::DESCRIBE);
+        let is_read = matches!(head.uri.path(), route::READ | route::DESCRIBE | route::BUNDLE);
         let is_protected = connection.is_tls || connection.is_checksummed.load(Relaxed);
         let release = if is_protected { Release::Current } else { Release::Old };
         let answered = match self.answer(head, receive(body, connection), release).await {
@@ -107,6 +107,7 @@ impl PeerPort {
             route::HEARTBEAT => json(&cluster.answer_heartbeat(&call.message()?, release)),
             route::READ => sources.read_for_peer(origins, call.message()?).await,
             route::DESCRIBE => sources.describe_for_peer(origins, call.message()?).await,
+            route::BUNDLE => sources.answer_bundle(origins, call.message()?),
             route::CLAIM_PAGE => json(&metadata.sweeps.claim(&call.message()?).await),
             route::REPORT_PAGE => json(&metadata.sweeps.report(call.message()?)),
             route::CLOCK => json(&metadata.read_clock(cluster.info().instance)),

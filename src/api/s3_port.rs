@@ -8,7 +8,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
 
 use crate::api::observe::{RequestObserver, note_wait};
-use crate::api::{Proxy, control, hand_in, sts};
+use crate::api::{Proxy, batch, control, hand_in, sts};
 use crate::auth::S3Request;
 use crate::net::{Body, Connection, Handler, error_response, receive};
 use crate::origin::is_own_via;
@@ -71,6 +71,9 @@ impl Proxy {
         observer.note_call(&call);
         let origin = self.origins.for_bucket(&call.target.bucket)?;
         if call.target.query.has(control::PARAMETER) {
+            if call.target.query.get(control::PARAMETER) == Some(crate::s3::batch::CALL) {
+                return Box::pin(batch::serve(self, origin, call, receive(body, connection), connection)).await;
+            }
             return Box::pin(control::serve(self, origin, &call)).await;
         }
         if matches!(call.operation, Operation::DeleteObjects | Operation::CompleteMultipartUpload) {

@@ -8,6 +8,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
+use std::sync::Arc;
 
 use crate::cache::block::BlockKey;
 
@@ -98,8 +99,11 @@ pub struct EvictionOrder {
     capacity: u64,
     /// Space promised to fills in flight.
     pub reserved: u64,
-    /// Space that holds the bodies of writes. It can be held for long, so it does not count against the window.
+    /// Space that holds the bodies of writes, and deleted blocks that are still lent. It can be held for long, so it
+    /// does not count against the window.
     pub spooled: u64,
+    /// The listed blocks that are lent. See `loan.rs`.
+    pub lent: HashMap<BlockKey, Arc<Tier>>,
     spare: Queue,
     window: Queue,
     main: Queue,
@@ -115,6 +119,7 @@ impl EvictionOrder {
             capacity,
             reserved: 0,
             spooled: 0,
+            lent: HashMap::new(),
             spare: Queue::default(),
             window: Queue::default(),
             main: Queue::default(),
@@ -186,6 +191,9 @@ impl EvictionOrder {
     /// The block has left the table.
     pub fn note_gone(&mut self, key: &BlockKey, stats: &EntryStats) {
         self.queue_of(stats).subtract(stats);
+        if self.lent.remove(key).is_some() {
+            self.spooled += stats.cost;
+        }
         if self.ghosts[0].len() >= MIN_GHOSTS.max(2 * (self.window.blocks + self.main.blocks)) {
             self.ghosts = [HashMap::default(), std::mem::take(&mut self.ghosts[0])];
         }

@@ -252,6 +252,30 @@ impl Index {
         })
     }
 
+    /// Gives the token that all loans of the block's file share, and whether this is the first of them.
+    pub fn begin_loan(&self, block: &Block) -> Option<(Arc<Tier>, bool)> {
+        let mut order = self.order.lock();
+        let stats = self.entries.stats(&block.key).filter(|_| self.held(&block.key) == Some(*block))?;
+        let token = order.lent.entry(block.key).or_insert_with(|| Arc::new(stats.tier));
+        let is_first = Arc::strong_count(token) == 1;
+        Some((token.clone(), is_first))
+    }
+
+    /// After a file's last loan, says whether it is still listed. Tokens are made and dropped only under the lock.
+    pub fn end_loan(&self, block: &Block, token: Arc<Tier>) -> Option<bool> {
+        self.change(move |order| {
+            let is_listed = order.lent.get(&block.key).is_some_and(|listed| Arc::ptr_eq(listed, &token));
+            let is_last = Arc::strong_count(&token) == 1 + usize::from(is_listed);
+            drop(token);
+            if is_last && is_listed {
+                order.lent.remove(&block.key);
+            } else if is_last {
+                order.spooled -= block.cost();
+            }
+            is_last.then_some(is_listed)
+        })
+    }
+
     /// Every block that is held. It locks a shard at a time, and only to copy it.
     pub fn blocks(&self) -> impl Iterator<Item = Block> {
         let copy = |shard: &Shard| shard.read().iter().map(|(key, entry)| entry.block(key)).collect::<Vec<_>>();

@@ -11,6 +11,7 @@ pub mod fill;
 pub mod index;
 pub mod insert;
 pub mod label;
+pub mod loan;
 pub mod object;
 pub mod packed;
 pub mod pins;

@@ -3,6 +3,7 @@
 pub mod doctor;
 pub mod exec;
 pub mod flush;
+pub mod get;
 pub mod logging;
 pub mod name_file;
 pub mod remote;
@@ -52,6 +53,8 @@ enum Command {
     },
     /// Load a prefix into the cluster's cache, reading as the AWS credentials that this command finds
     Warm(warm::WarmArguments),
+    /// Copy a prefix into a folder, inside the kernel where the node's socket is at hand
+    Get(get::Arguments),
     /// Drop a prefix from every node's cache, and unpin it
     Evict(warm::EvictArguments),
     /// Simulate the placement of blocks in a large cluster
@@ -83,6 +86,7 @@ pub fn main() -> ExitCode {
     let outcome = match arguments.command {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Warm(arguments) => block_on(warm::warm(arguments)),
+        Command::Get(arguments) => block_on(get::run(arguments)),
         Command::Evict(arguments) => block_on(warm::evict(arguments)),
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Completions { shell } => print_completions(shell),

@@ -268,7 +268,8 @@ impl Peer {
             return Err(PeerError::Broken(OLD_PEER.to_owned()));
         }
         trace::pass_on(request.headers_mut());
-        let call = if matches!(request.uri().path(), route::READ | route::DESCRIBE) { "read" } else { "other" };
+        let is_read = matches!(request.uri().path(), route::READ | route::DESCRIBE | route::BUNDLE);
+        let call = if is_read { "read" } else { "other" };
         let began = Instant::now();
         let (client, permit) = self.clients(release).pick();
         let sent = self.while_alive(timeout, client.request(self.addressed(request)?)).await;

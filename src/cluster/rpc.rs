@@ -18,6 +18,7 @@ pub mod route {
     pub const INVALIDATE: &str = "/changed";
     pub const READ: &str = "/read";
     pub const DESCRIBE: &str = "/describe";
+    pub const BUNDLE: &str = "/bundle";
     pub const CLAIM_PAGE: &str = "/claim-page";
     pub const REPORT_PAGE: &str = "/report-page";
     pub const CLOCK: &str = "/clock";

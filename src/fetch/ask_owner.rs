@@ -7,8 +7,8 @@ use http::header;
 
 use crate::cache::{FillEntry, Grain, Hops, ObjectInfo, Priority, Urgency};
 use crate::clock;
-use crate::cluster::rpc::route;
 use crate::cluster::view::Route;
+use crate::fetch::bundle;
 use crate::fetch::fetcher::Fetcher;
 use crate::fetch::messages::{DESCRIPTION, Describe, Description, Need};
 use crate::fetch::source::{BlockSource, CacheStatus};
@@ -47,7 +47,7 @@ impl Fetcher {
     pub async fn ask_owner(&self, route: &Route, mut question: Question) -> Result<Lent, Unanswered> {
         loop {
             let Some((asked, sent)) = self.describe(route, &question).await else { return Err(Unanswered::Unknown) };
-            let reply = route.owner.post(route::DESCRIBE, &asked, question.timeout).await;
+            let reply = bundle::describe(&route.owner, &asked, question.timeout).await;
             let reply = reply.map_err(|_| Unanswered::Unknown)?;
             let description = reply.headers().text(DESCRIPTION).and_then(|text| serde_json::from_str(text).ok());
             let (object, ages, is_access_due) = match description {

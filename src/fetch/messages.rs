@@ -31,7 +31,7 @@ impl BlockRequest {
 }
 
 /// The answer is the bytes, with `x-nearside-cache`; or 429 from an owner that is crowded.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Read {
     pub wanted: BlockRequest,
     pub may_fill: bool,
@@ -66,7 +66,7 @@ pub const DESCRIPTION: HeaderName = HeaderName::from_static("x-nearside-descript
 
 /// Asks what is known of an object. The requester's caller has a grant, or wants the object loaded. The reply's body is
 /// the object's first bytes, if the owner sends them.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Describe {
     /// A HEAD or GET of whatever version there is.
     pub get: DelegatedGet,

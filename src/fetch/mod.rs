@@ -2,9 +2,12 @@
 
 pub mod ask_origin;
 pub mod ask_owner;
+pub mod bundle;
+pub mod bundle_server;
 pub mod describe;
 pub mod download;
 pub mod fetcher;
+pub mod fill_slot;
 pub mod flights;
 pub mod load;
 pub mod messages;

@@ -14,6 +14,7 @@ use crate::cluster::PeerError;
 use crate::cluster::peer::TIMEOUT;
 use crate::cluster::rpc::route;
 use crate::cluster::view::Route;
+use crate::fetch::bundle;
 use crate::fetch::fetcher::Fetcher;
 use crate::fetch::messages::{Load, Purpose, Read};
 use crate::fetch::source::CacheStatus;
@@ -36,7 +37,7 @@ impl Fetcher {
         let relay = route.relay.as_ref().filter(|_| may_fill && self.hops == Hops::Two);
         let wanted = self.wanted(route, info, range, grain).await?;
         let mut read = Read { wanted, may_fill, may_refer: relay.is_some(), is_referred: false };
-        let mut answer = route.owner.post(route::READ, &read, TIMEOUT).await;
+        let mut answer = bundle::read(&route.owner, &read).await;
         if let (Err(PeerError::Refused(StatusCode::TOO_MANY_REQUESTS, _)), Some(relay)) = (&answer, relay) {
             (read.may_refer, read.is_referred) = (false, true);
             answer = relay.post(route::READ, &read, TIMEOUT).await;
@@ -79,12 +80,13 @@ impl Fetcher {
             FillEntry::Ours(claim) => {
                 let (fetcher, route, info, provenance) =
                     (self.clone(), route.clone(), info.clone(), claim.provenance());
-                Some(claim.fill(block, self.name(), priority, async move {
+                let source = bundle::carry(async move {
                     let (body, status) =
                         fetcher.get_from_peer(&route, &info, (block.range(), block.grain()), true).await?;
                     provenance.set_peer_hit(matches!(status, CacheStatus::Peer));
                     Some(body)
-                }))
+                });
+                Some(claim.fill(block, self.name(), priority, source))
             }
             FillEntry::Theirs(fill) => self.may_join(fill),
             FillEntry::Refused => None,

@@ -3,11 +3,14 @@
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use futures_util::stream::BoxStream;
+use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 
 use crate::disk::Span;
-use crate::s3::{ByteStream, S3Error};
+use crate::s3::{ByteStream, S3Error, once};
+
+/// How much of a span `into_bytes` reads at a time.
+const COPY_BYTES: usize = 256 << 10;
 
 pub enum Segment {
     Memory(Bytes),
@@ -36,6 +39,33 @@ impl Body {
         Self { first: Some(first), rest }
     }
 
+    pub fn of_segments(segments: BoxStream<'static, Result<Segment, S3Error>>) -> Self {
+        Self { first: None, rest: Some(segments) }
+    }
+
+    /// For where a file cannot be sent as it is. Its spans are read and checked.
+    pub fn into_bytes(mut self) -> ByteStream {
+        let read = |(span, sent): (Span, usize)| async move {
+            if sent == span.len() {
+                return Ok(None);
+            }
+            let unreadable = |error| S3Error::internal(format!("A cached block cannot be read: {error}."));
+            let bytes = span.clone().read(sent, COPY_BYTES).await.map_err(unreadable)?;
+            let sent = sent + bytes.len();
+            Ok(Some((bytes, (span, sent))))
+        };
+        let pieces = stream::poll_fn(move |context| self.poll_segment(context)).map_ok(move |segment| match segment {
+            Segment::Memory(bytes) => once(bytes),
+            Segment::File(span) => stream::try_unfold((span, 0), read).boxed(),
+        });
+        pieces.try_flatten().boxed()
+    }
+
+    /// Of what is ready.
+    pub fn bytes_in_memory(&self) -> usize {
+        if let Some(Segment::Memory(bytes)) = &self.first { bytes.len() } else { 0 }
+    }
+
     /// The length, if it is known without waiting.
     pub fn exact_len(&self) -> Option<u64> {
         self.rest.is_none().then(|| self.first.as_ref().map_or(0, |first| first.len() as u64))
@@ -50,7 +80,7 @@ impl Body {
     pub fn watched(self, mut watch: impl FnMut(Option<usize>) + Send + 'static) -> Self {
         self.first.iter().for_each(|first| watch(Some(first.len())));
         let rest = self.rest.map(|mut rest| {
-            let watched = futures_util::stream::poll_fn(move |context| {
+            let watched = stream::poll_fn(move |context| {
                 let next = std::task::ready!(rest.poll_next_unpin(context));
                 match &next {
                     Some(Ok(segment)) => watch(Some(segment.len())),

@@ -10,6 +10,7 @@ pub mod connection;
 pub mod connection_limiter;
 pub mod connection_task;
 pub mod error_reply;
+pub mod frames;
 pub mod handler;
 pub mod header_case;
 pub mod listener;

@@ -21,6 +21,7 @@ use tokio::signal::unix::Signal;
 
 use crate::access::Access;
 use crate::api::admin_port::Admin;
+use crate::api::borrowers::Borrowers;
 use crate::api::{Proxy, access_log, hand_in};
 use crate::auth::Keyring;
 use crate::cache::Cache;
@@ -129,7 +130,7 @@ impl Node {
         let sources =
             Arc::new(Sources { cache, metadata, cluster, rules, access, flights, sequential_reads, popularity });
         let proxy = Arc::new(Proxy {
-            reader: Reader { sources: sources.clone(), staging: staging.clone() },
+            reader: Reader { sources: sources.clone(), staging: staging.clone(), lends: false },
             prefetcher: PrefixPrefetcher::new(&sources, &staging),
             writer: Writer { origins: origins.clone(), keyring: keyring.clone(), staging: staging.clone() },
             keyring: keyring.clone(),
@@ -146,7 +147,9 @@ impl Node {
         metrics::CONFIG_IS_CURRENT.set(1);
         let membership = Membership::start(peer_socket, &proxy, MAX_CONNECTIONS.min(max_files / 6)).await?;
         let s3_address = s3_socket.local_addr()?;
-        let _hand_ins = config.socket.map(|path| hand_in::listen(&path, s3_address, proxy.clone())).transpose()?;
+        let borrowers = Borrowers::new(max_files, proxy.sources.cache.capacity, config.lend_to_root);
+        let listen = |path: std::path::PathBuf| hand_in::listen(&path, s3_address, proxy.clone(), borrowers);
+        let _hand_ins = config.socket.map(listen).transpose()?;
         // A connection may hold a second descriptor, for the origin or a block.
         let (max_connections, is_interim) = (MAX_CONNECTIONS.min(max_files / 3), interim.is_some());
         let s3 = match interim {

@@ -65,7 +65,7 @@ pub struct Origin {
 }
 
 impl Origin {
-    async fn new(settings: &config::Origin) -> anyhow::Result<Self> {
+    pub async fn new(settings: &config::Origin) -> anyhow::Result<Self> {
         let amazon = settings.endpoint.as_ref().and_then(amazon::Host::of);
         let region = match (&settings.region, &settings.endpoint) {
             (Some(region), _) => Some(region.0.clone()),

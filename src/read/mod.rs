@@ -2,6 +2,7 @@
 
 pub mod cached_listing;
 pub mod hide_notes;
+pub mod lendable;
 pub mod listed;
 pub mod listing;
 pub mod pages;
@@ -28,6 +29,7 @@ use crate::fetch::validate::{self, Validated, Verdict};
 use crate::fetch::{Sources, load, prefetch};
 use crate::net::Body;
 use crate::origin::{Origin, S3Client};
+use crate::read::lendable::Lendable;
 use crate::read::staged::Checked;
 use crate::s3::{HeadersExt, Operation, Reply, S3Error, condition, headers, without_query};
 use crate::staging::{IfLost, Staging};
@@ -39,6 +41,8 @@ const MAX_STARTS: usize = 6;
 pub struct Reader {
     pub sources: Arc<Sources>,
     pub staging: Arc<Staging>,
+    /// Whether a GET's reply may have a `Lendable` in place of its body.
+    pub lends: bool,
 }
 
 enum Outcome {
@@ -150,6 +154,13 @@ impl Reader {
         }
         if let Some(checksums) = info.checksums.as_ref().filter(|_| options.wants_checksums) {
             checksums.add_to(response.headers_mut());
+        }
+        if self.lends
+            && let Some(lendable) = Lendable::of(&fetcher, &info, options)
+        {
+            let status = lendable.status();
+            response.extensions_mut().insert(lendable);
+            return Ok(Outcome::Served(response, status));
         }
         if call.method == Method::HEAD || range.is_empty() {
             let is_cached = if info.size == 0 { was_known } else { fetcher.holds_start(&info) };

@@ -1,5 +1,6 @@
 //! S3's wire format, as types and parsers that do no I/O.
 
+pub mod batch;
 pub mod checksum;
 pub mod chunked;
 pub mod class;
@@ -9,6 +10,8 @@ pub mod error;
 pub mod form;
 pub mod headers;
 pub mod listing;
+pub mod loan;
+pub mod local_name;
 pub mod multipart;
 pub mod operation;
 pub mod range;

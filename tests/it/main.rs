@@ -3,6 +3,7 @@
 mod support;
 
 mod admin_rights;
+mod batch;
 mod cache;
 mod cache_writes;
 mod cluster;
@@ -20,10 +21,12 @@ mod doctor;
 mod exec;
 mod exec_trust;
 mod freshness;
+mod get;
 mod layers;
 mod limits;
 mod listing_model;
 mod listings;
+mod loans;
 mod logs;
 mod origin_faults;
 mod origin_traffic;

@@ -60,6 +60,7 @@ metrics! {
     PREFETCHES: AtomicGauge = "nearside_prefetches_running", "Listed prefixes that are being loaded.";
     PREFETCHED_BYTES: StripedCounter = "nearside_prefetched_bytes_total", "Bytes loaded from listed prefixes.";
     CACHE_PINNED_BYTES: AtomicGauge = "nearside_cache_pinned_bytes", "Disk space that pinned blocks hold.";
+    CACHE_LENT_BYTES: AtomicGauge = "nearside_cache_lent_bytes", "Disk space of the blocks whose descriptors jobs hold.";
     CACHE_SPARE_BYTES: AtomicGauge = "nearside_cache_spare_bytes", "Disk space that copies of peers' blocks hold until it is needed.";
     CACHE_SPOOLED_BYTES: AtomicGauge = "nearside_cache_spooled_bytes", "Disk space that the bodies of writes hold until they are blocks.";
     CACHED_WRITE_BYTES: Counter = "nearside_cached_write_bytes_total", "Bytes that went through this node to an origin, and were then cached.";

@@ -1,0 +1,115 @@
+//! Who may hold descriptors of blocks, and how many.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::net::unix::UCred;
+
+use crate::cache::loan::Loan;
+
+const MAX_CONNECTIONS: usize = 16_384;
+
+pub struct Borrowers {
+    max_connections: usize,
+    cache_bytes: u64,
+    lends_to_root: bool,
+    users: Mutex<HashMap<u32, Held>>,
+}
+
+#[derive(Default)]
+struct Held {
+    connections: usize,
+    bytes: u64,
+    /// How often the user holds each file, which counts once.
+    files: HashMap<usize, usize>,
+}
+
+/// One connection's loans. Dropping it ends them.
+pub struct Borrower {
+    all: Arc<Borrowers>,
+    user: u32,
+    loans: Mutex<Vec<Loan>>,
+}
+
+impl Borrowers {
+    pub fn new(max_files: usize, cache_bytes: u64, lends_to_root: bool) -> Arc<Self> {
+        let max_connections = MAX_CONNECTIONS.min(max_files / 8);
+        Arc::new(Self { max_connections, cache_bytes, lends_to_root, users: Mutex::default() })
+    }
+
+    /// `None` if this process is to get bytes.
+    pub fn admit(self: &Arc<Self>, peer: &UCred) -> Option<Arc<Borrower>> {
+        // These two can open a descriptor anew for writing, which a container must not gain by it.
+        let could_write = [0, rustix::process::geteuid().as_raw()].contains(&peer.uid());
+        if could_write && !self.lends_to_root && !is_in_own_namespace(peer) {
+            return None;
+        }
+        let mut users = self.users.lock();
+        let open: usize = users.values().map(|held| held.connections).sum();
+        let own = users.get(&peer.uid()).map_or(0, |held| held.connections);
+        (open < self.max_connections && own < self.max_connections / 2).then(|| {
+            users.entry(peer.uid()).or_default().connections += 1;
+            Arc::new(Borrower { all: self.clone(), user: peer.uid(), loans: Mutex::default() })
+        })
+    }
+}
+
+/// Whether the process is shown to be in the node's PID namespace. In one below, it has a second number.
+fn is_in_own_namespace(peer: &UCred) -> bool {
+    let depth = |process: &str| {
+        let status = std::fs::read(format!("/proc/{process}/status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        Some(status.lines().find_map(|line| line.strip_prefix("NSpid:"))?.split_whitespace().count())
+    };
+    // Where /proc is another namespace's, its numbers are not the socket's.
+    depth("self") == Some(1) && peer.pid().filter(|pid| *pid > 0).and_then(|pid| depth(&pid.to_string())) == Some(1)
+}
+
+impl Borrower {
+    pub fn has_room(&self, cost: u64) -> bool {
+        self.has_room_in(&self.all.users.lock(), cost)
+    }
+
+    /// A user may hold half of the cache, and all users three quarters.
+    fn has_room_in(&self, users: &HashMap<u32, Held>, cost: u64) -> bool {
+        let all: u64 = users.values().map(|held| held.bytes).sum();
+        let own = users.get(&self.user).map_or(0, |held| held.bytes);
+        own + cost <= self.all.cache_bytes / 2 && all + cost <= self.all.cache_bytes / 4 * 3
+    }
+
+    /// False if there is no room for it.
+    pub fn keep(&self, loan: Loan) -> bool {
+        let mut users = self.all.users.lock();
+        let has_room = self.has_room_in(&users, loan.cost());
+        let held = users.entry(self.user).or_default();
+        if !held.files.contains_key(&loan.id()) {
+            if !has_room {
+                return false;
+            }
+            held.bytes += loan.cost();
+        }
+        *held.files.entry(loan.id()).or_default() += 1;
+        self.loans.lock().push(loan);
+        true
+    }
+}
+
+impl Drop for Borrower {
+    fn drop(&mut self) {
+        let mut users = self.all.users.lock();
+        let held = users.entry(self.user).or_default();
+        for loan in self.loans.get_mut() {
+            let count = held.files.entry(loan.id()).or_insert(1);
+            *count -= 1;
+            if *count == 0 {
+                held.files.remove(&loan.id());
+                held.bytes -= loan.cost();
+            }
+        }
+        held.connections -= 1;
+        if held.connections == 0 {
+            users.remove(&self.user);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Lending a block's file to a process on this host.
+//!
+//! A lent block is pinned, so that all who map it share one copy. If it is deleted all the same, its file lives on for
+//! them, and its space stays counted until the last loan ends.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use crate::cache::Cache;
+use crate::cache::block::Block;
+use crate::cache::eviction::{Priority, Tier};
+use crate::cache::volume::Volume;
+use crate::telemetry::metrics;
+
+/// It holds no descriptor, as a large model has thousands of blocks.
+pub struct Loan {
+    cache: Arc<Cache>,
+    volume: Arc<Volume>,
+    block: Block,
+    /// Shared by all loans of one file, with the part of the cache that it was in before them.
+    token: Option<Arc<Tier>>,
+}
+
+impl Cache {
+    /// A new read-only descriptor of a block that has just been checked. The block's data begins the file.
+    ///
+    /// The block must be of an object over `MAX_UNLENT_BYTES`, so that the file holds nothing of any other.
+    pub async fn lend(self: &Arc<Self>, block: &Block) -> Option<(File, Loan)> {
+        let begin = |volume: &Arc<Volume>| Some((volume.clone(), volume.index.begin_loan(block)?));
+        let (volume, (token, is_first)) = self.healthy_volumes().find_map(begin)?;
+        if is_first {
+            metrics::CACHE_LENT_BYTES.add(block.cost() as i64);
+            volume.index.transfer(block, &[Tier::Spare, Tier::Window, Tier::Main], Priority::Pinned);
+        }
+        let loan = Loan { cache: self.clone(), volume: volume.clone(), block: *block, token: Some(token) };
+        if let Err(error) = volume.find(block).await?.span(0..block.len()).await {
+            volume.reject(block, &error).await;
+            return None;
+        }
+        // The node's own descriptor may be open for writing.
+        let path = volume.path_of(block);
+        Some((volume.disk.run(move || File::open(path)).await.ok()?, loan))
+    }
+}
+
+impl Loan {
+    /// The same for all loans of one file, while any of them lasts.
+    pub fn id(&self) -> usize {
+        self.token.as_ref().map_or(0, |token| Arc::as_ptr(token).addr())
+    }
+
+    pub fn cost(&self) -> u64 {
+        self.block.cost()
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let Some(token) = self.token.take() else { return };
+        let (index, before) = (&self.volume.index, *token);
+        let Some(is_listed) = index.end_loan(&self.block, token) else { return };
+        metrics::CACHE_LENT_BYTES.add(-(self.block.cost() as i64));
+        if is_listed && !self.cache.pins.covers(&self.block.key) {
+            let priority = if before == Tier::Spare { Priority::Spare } else { Priority::Wanted };
+            index.transfer(&self.block, &[Tier::Pinned], priority);
+        }
+    }
+}
