@@ -12,6 +12,7 @@ from benches.scenarios import (
     disk,
     hostile,
     listing,
+    loading,
     many,
     memory,
     staging,
@@ -48,4 +49,6 @@ SCENARIOS: dict[str, Scenario] = {
     "epoch": training.second_epoch,
     "first-epoch": listing.first_epoch,
     "listing": listing.repeated_listing,
+    "model": loading.model,
+    "samples": loading.samples,
 }

@@ -1,6 +1,7 @@
 //! Where `nearside exec` hands in a job's keys: `POST /?x-nearside=hand-in`, on a Unix socket or on the S3 port.
 //! With an empty body it only asks whether keys may be sent this way.
 //! A reply on the socket says where the S3 port is, so that `exec` can tell the node from another program there.
+//! The socket also takes requests for descriptors, which `lend.rs` answers.
 
 use std::collections::HashMap;
 use std::convert::Infallible;

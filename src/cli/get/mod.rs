@@ -126,6 +126,7 @@ async fn find(client: &S3Client, Prefix { bucket, key }: &Prefix) -> anyhow::Res
     let mut objects = listed?;
     anyhow::ensure!(objects.iter().all(|object| object.key.starts_with(&under)), "the store lists other keys");
     let is_marker = |object: &Listed| object.size == 0 && object.key.ends_with('/');
-    objects.retain(|object| !is_marker(object) && !(under.is_empty() && object.key.starts_with(access::FOLDER)));
+    let is_note = |object: &Listed| under.is_empty() && object.key.starts_with(access::FOLDER);
+    objects.retain(|object| !is_marker(object) && !is_note(object));
     Ok((under.len(), objects))
 }

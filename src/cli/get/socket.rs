@@ -52,10 +52,11 @@ impl Socket {
             .with_header(header::RANGE, range_header(&(0..MAX_UNLENT_BYTES)))
             .with_header(batch::NODE, &self.node);
         let credentials = client.signer.credentials().await?;
+        let path = format!("/{}/{}", object.bucket, object.key);
         let scope = SigningScope {
             scheme: "http",
             host: &client.origin.endpoint.authority,
-            path: &encode_path(&format!("/{}/{}", object.bucket, object.key)).into_owned(),
+            path: &encode_path(&path),
             region: &client.origin.region_of(&object.bucket),
             service: "s3",
             credentials: credentials.as_deref(),
