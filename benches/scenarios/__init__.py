@@ -13,6 +13,7 @@ from benches.scenarios import (
     hostile,
     index,
     listing,
+    loading,
     many,
     memory,
     peer,
@@ -60,6 +61,8 @@ SCENARIOS: dict[str, Scenario] = {
     "epoch": training.second_epoch,
     "first-epoch": listing.first_epoch,
     "listing": listing.repeated_listing,
+    "model": loading.model,
+    "samples": loading.samples,
 }
 
 GROUPS = {

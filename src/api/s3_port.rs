@@ -8,7 +8,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
 
 use crate::api::observe::{RequestObserver, note_wait};
-use crate::api::{Proxy, access_log, control, hand_in, hit, sts};
+use crate::api::{Proxy, access_log, batch, control, hand_in, hit, sts};
 use crate::auth::S3Request;
 use crate::net::shortcut::Shortcut;
 use crate::net::{Body, Connection, Handler, error_response, receive};
@@ -77,6 +77,9 @@ impl Proxy {
         observer.note_call(&call);
         let origin = self.origins.for_bucket(&call.target.bucket)?;
         if call.target.query.has(control::PARAMETER) {
+            if call.target.query.get(control::PARAMETER) == Some(crate::s3::batch::CALL) {
+                return Box::pin(batch::serve(self, origin, call, receive(body, connection), connection)).await;
+            }
             return Box::pin(control::serve(self, origin, &call)).await;
         }
         if matches!(call.operation, Operation::DeleteObjects | Operation::CompleteMultipartUpload) {

@@ -6,7 +6,8 @@
 //! block's last use, or if that block has long been idle. Spare copies of peers' blocks go before all others, and
 //! pinned blocks never. A segment full of small objects counts as one block.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use crate::cache::block::BlockKey;
 use crate::cache::ghosts::Ghosts;
@@ -120,8 +121,11 @@ pub struct EvictionOrder {
     capacity: u64,
     /// Space promised to fills in flight.
     pub reserved: u64,
-    /// Space that holds the bodies of writes. It can be held for long, so it does not count against the window.
+    /// Space that holds the bodies of writes, and deleted blocks that are still lent. It can be held for long, so it
+    /// does not count against the window.
     pub spooled: u64,
+    /// The listed blocks that are lent. See `loan.rs`.
+    pub lent: HashMap<BlockKey, Arc<Tier>>,
     /// The space of evicted segments whose files are still there. It does not count as used.
     pub reclaiming: u64,
     /// What the packed objects of each tier cost. An object's tier may differ from its segment's.
@@ -133,8 +137,8 @@ pub struct EvictionOrder {
 
 impl EvictionOrder {
     pub fn new(capacity: u64) -> Self {
-        let (packed, queues, ghosts) = Default::default();
-        Self { capacity, reserved: 0, spooled: 0, reclaiming: 0, packed, queues, ghosts }
+        let (lent, packed, queues, ghosts) = Default::default();
+        Self { capacity, reserved: 0, spooled: 0, reclaiming: 0, lent, packed, queues, ghosts }
     }
 
     fn queue(&self, tier: Tier) -> &Queue {

@@ -248,6 +248,30 @@ impl Index {
         })
     }
 
+    /// Gives the token that all loans of the block's file share, and whether this is the first of them.
+    pub fn begin_loan(&self, block: &Block) -> Option<(Arc<Tier>, bool)> {
+        let mut order = self.order.lock();
+        let stats = self.stats(&Unit::File(block.key)).filter(|_| self.file_at(&block.key) == Some(*block))?;
+        let token = order.lent.entry(block.key).or_insert_with(|| Arc::new(stats.tier));
+        let is_first = Arc::strong_count(token) == 1;
+        Some((token.clone(), is_first))
+    }
+
+    /// After a file's last loan, says whether it is still listed. Tokens are made and dropped only under the lock.
+    pub fn end_loan(&self, block: &Block, token: Arc<Tier>) -> Option<bool> {
+        self.change(move |order| {
+            let is_listed = order.lent.get(&block.key).is_some_and(|listed| Arc::ptr_eq(listed, &token));
+            let is_last = Arc::strong_count(&token) == 1 + usize::from(is_listed);
+            drop(token);
+            if is_last && is_listed {
+                order.lent.remove(&block.key);
+            } else if is_last {
+                order.spooled -= block.cost();
+            }
+            is_last.then_some(is_listed)
+        })
+    }
+
     pub fn has_free_space(&self, cost: u64) -> bool {
         self.order.lock().used() + cost <= self.capacity
     }
@@ -267,6 +291,9 @@ impl Index {
         let entry = self.files.remove(key)?;
         let stats = entry.stats();
         order.remove(Unit::File(*key), &stats);
+        if order.lent.remove(key).is_some() {
+            order.spooled += stats.cost;
+        }
         order.leave_ghost(key, [stats.last_use, stats.earlier[0]]);
         Some(entry.block(key))
     }

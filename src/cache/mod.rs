@@ -15,6 +15,7 @@ pub mod headers;
 pub mod index;
 pub mod insert;
 pub mod label;
+pub mod loan;
 pub mod object;
 pub mod pins;
 pub mod priority;
