@@ -44,10 +44,3 @@ pub fn crash_point(name: &str) {
         }
     }
 }
-
-pub fn exp(name: &str) -> bool {
-    static ON: std::sync::LazyLock<Vec<String>> = std::sync::LazyLock::new(|| {
-        std::fs::read_to_string("/tmp/exp").unwrap_or_default().split_whitespace().map(String::from).collect()
-    });
-    ON.iter().any(|it| it == name)
-}

@@ -69,7 +69,7 @@ def small_variants(bench: Bench) -> Iterator[Row]:
     """Other small hits, each beside nginx and beside the node's best case, which is a GET of 4 KiB with fixed keys."""
     store, rng = any_key(bench), random.Random(0)
     objects = Dataset(bench, 300, 4 * KIB, store=store)
-    # Within four slices of each block, as a fifth would bring the whole block.
+    # Within a few slices of each block, so that no whole block is fetched.
     slices = [block * 8 * MIB + number * 2 * MIB for block in range(8) for number in range(4)]
     starts = [start + page * 4 * KIB for start in slices for page in rng.sample(range(64), 10)]
     ranges = Dataset(bench, 1, 64 * MIB, range_size=4 * KIB, starts=starts, store=store)

@@ -114,18 +114,7 @@ impl<H: Handler> ConnectionTask<H> {
                 Input::Other => return Pause::ForHyper { has_answered },
                 Input::End => return Pause::Idle,
             };
-            if crate::faults::exp("yield") {
-                let mut yielded = false;
-                std::future::poll_fn(|context| {
-                    if std::mem::replace(&mut yielded, true) {
-                        Poll::Ready(())
-                    } else {
-                        context.waker().wake_by_ref();
-                        Poll::Pending
-                    }
-                })
-                .await;
-            }
+            shortcut::await_turn().await;
             tokio::select! {
                 biased;
                 sent = shortcut.send(socket, connection) => if sent.is_err() { return Pause::MidReply },

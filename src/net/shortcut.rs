@@ -71,6 +71,21 @@ pub fn poll_input(
     Poll::Ready(shortcut.map_or(Input::Other, Input::Answered))
 }
 
+/// Lets the thread's other connections read their requests first. Replies that leave in a row wake a client less often.
+///
+/// tokio's own `yield_now` would also poll for I/O each time.
+pub async fn await_turn() {
+    let mut has_waited = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}
+
 impl Shortcut {
     pub async fn send(self, socket: &mut Socket, connection: &Arc<Connection>) -> io::Result<()> {
         connection.activity.enter(Phase::Flushing);
