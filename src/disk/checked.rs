@@ -133,8 +133,19 @@ impl CheckedFile {
     /// Reads `range` into memory and checks it there.
     pub async fn read(&self, range: Range<u64>) -> Result<Bytes, FileError> {
         let whole = self.whole_chunks(&range);
-        let buffer = self.read_and_check(&whole, vec![0; (whole.end - whole.start) as usize]).await?;
+        let buffer = match self.read_trusted(&whole) {
+            Some(buffer) => buffer,
+            None => self.read_and_check(&whole, vec![0; (whole.end - whole.start) as usize]).await?,
+        };
         Ok(Bytes::from(buffer).slice((range.start - whole.start) as usize..(range.end - whole.start) as usize))
+    }
+
+    /// Saves the way to the disk's thread and back. The bytes are checked all the same.
+    fn read_trusted(&self, whole: &Range<u64>) -> Option<Vec<u8>> {
+        let stamp = self.source.stamp();
+        (whole.end - whole.start <= SCRATCH_BYTES as u64 && self.is_trusted(whole)).then_some(())?;
+        let buffer = self.source.read_resident(self.base + whole.start..self.base + whole.end)?;
+        self.check_read(whole.start, &buffer, stamp).ok().map(|()| buffer)
     }
 
     async fn check(&self, part: Range<u64>) -> Result<(), FileError> {

@@ -2,14 +2,14 @@
 //!
 //! An entry that leaves by `sendfile` must share no page with another, whose read would bring that page in unchecked.
 
-use std::io::{self, IoSliceMut};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use rustix::io::{Errno, ReadWriteFlags, preadv2};
+use rustix::io::Errno;
 
 use crate::disk::checked::{CheckedFile, FileError, Span};
 use crate::disk::engine::SCRATCH_BYTES;
@@ -80,7 +80,7 @@ impl Entry {
 
     /// The same without a wait for the disk. `None` also if anything is wrong; `read` then says what.
     pub fn read_resident(&self, label: &[u8]) -> Option<Bytes> {
-        self.own_data(self.resident_bytes(self.offset..self.end())?, label).ok()
+        self.own_data(self.source.read_resident(self.offset..self.end())?, label).ok()
     }
 
     fn own_data(&self, bytes: Vec<u8>, label: &[u8]) -> Result<Bytes, FileError> {
@@ -107,7 +107,7 @@ impl Entry {
     /// The same if all of the entry is in the page cache.
     pub fn open_resident(&self, label: &[u8]) -> Option<Arc<CheckedFile>> {
         pages::are_resident(&self.source.file, &(self.offset..self.end())).then_some(())?;
-        self.checked_file(&self.resident_bytes(self.offset + self.len..self.end())?, label).ok()
+        self.checked_file(&self.source.read_resident(self.offset + self.len..self.end())?, label).ok()
     }
 
     /// A range of its data, if that is checked and in the page cache.
@@ -122,16 +122,6 @@ impl Entry {
             return Err(FOREIGN);
         }
         Ok(CheckedFile::within(self.source.clone(), self.offset, self.len, trailer.sums.into_iter()))
-    }
-
-    fn resident_bytes(&self, range: Range<u64>) -> Option<Vec<u8>> {
-        let (file, mut bytes) = (&*self.source.file, vec![0; (range.end - range.start) as usize]);
-        let count = match preadv2(file, &mut [IoSliceMut::new(&mut bytes)], range.start, ReadWriteFlags::NOWAIT) {
-            // The file system cannot promise not to wait.
-            Err(Errno::OPNOTSUPP) if pages::are_resident(file, &range) => file.read_at(&mut bytes, range.start).ok(),
-            count => count.ok(),
-        };
-        (count == Some(bytes.len())).then_some(bytes)
     }
 
     /// For the chunks from `start` on.

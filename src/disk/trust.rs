@@ -1,12 +1,17 @@
 //! An open file, and which of its pages were checked when they last entered the page cache.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
+
 use crate::disk::engine::Disk;
+use crate::disk::pages;
 
 /// The stamp of a file that is being written, whose size and ctime mean nothing for now.
 const GROWING: u64 = 0;
@@ -42,6 +47,17 @@ impl TrustedFile {
         let changed = change(&self.file);
         self.finalize();
         changed
+    }
+
+    /// Unchecked bytes, if they can be had without a wait for the disk.
+    pub(super) fn read_resident(&self, range: Range<u64>) -> Option<Vec<u8>> {
+        let (file, mut bytes) = (&*self.file, vec![0; (range.end - range.start) as usize]);
+        let count = match preadv2(file, &mut [IoSliceMut::new(&mut bytes)], range.start, ReadWriteFlags::NOWAIT) {
+            // The file system cannot promise not to wait.
+            Err(Errno::OPNOTSUPP) if pages::are_resident(file, &range) => file.read_at(&mut bytes, range.start).ok(),
+            count => count.ok(),
+        };
+        (count == Some(bytes.len())).then_some(bytes)
     }
 
     pub(super) fn stamp(&self) -> u64 {

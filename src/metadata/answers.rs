@@ -20,7 +20,7 @@ use crate::telemetry::metrics::{self, Counted};
 
 /// Beyond these, an answer is kept only in memory.
 static RECORD_WRITES: Semaphore = Semaphore::const_new(4096);
-/// For this long after the start, a read waits for the scan that lists the records.
+/// For this long after the start, a read that the origin cannot answer waits for the scan that lists the records.
 const SCAN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Which answers will do.
@@ -85,8 +85,8 @@ impl Metadata {
         }
         let scanned_at = match self.scanned_at.get() {
             None => match SCAN_TIMEOUT.checked_sub(clock::since(self.validations.epochs.born)) {
-                Some(rest) => tokio::time::timeout(rest, self.await_scan()).await.ok(),
-                None => self.await_scan().now_or_never(),
+                Some(rest) if terms.takes_unconfirmed => tokio::time::timeout(rest, self.await_scan()).await.ok(),
+                _ => self.await_scan().now_or_never(),
             },
             at => at.copied(),
         };

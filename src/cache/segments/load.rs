@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use crate::cache::block::Block;
+use crate::cache::block::{Block, MAX_PACKED_BYTES};
 use crate::cache::eviction::{Priority, Tier};
 use crate::cache::object::ObjectId;
 use crate::cache::pins::Pins;
@@ -44,45 +44,59 @@ impl SegmentStore {
     /// `None` if nothing in it lives.
     fn load_one(&self, name: u64, file: &[u8], pins: &Pins, dropped: &Mutex<Option<HashSet<ObjectId>>>) -> Option<()> {
         let data_len = self.path_of(name, DATA).metadata().ok()?.len();
+        format::lines(file).flatten().find(|(_, line)| line.block.is_some())?;
         // So that nothing asks for a rewrite on seeing how little of it is listed so far.
-        let mut state = State { data_len, index_len: file.len() as u64, awaits_rewrite: true, ..State::default() };
-        let (mut lines, mut end, mut has_residue) = (Vec::new(), 0, false);
-        for line in format::lines(file) {
-            // Overlapping entries would share their marks and their dead bytes.
-            match line.filter(|(_, line)| end <= line.extent().start && line.extent().end <= data_len) {
-                Some((at, line)) => {
-                    state.note_line(line.offset, at as u32);
-                    state.written += Block::packed_cost(line.len.into());
-                    (end, has_residue) = (line.extent().end, has_residue || !(line.block.is_some() || line.is_small()));
-                    lines.push(line);
-                }
-                None => has_residue = true,
-            }
-        }
-        lines.iter().find(|line| line.block.is_some())?;
+        let state = State { data_len, index_len: file.len() as u64, awaits_rewrite: true, ..State::default() };
         let segment = self.index.add_segment(name, state, Tier::Main, self.index.now())?;
-        for lines in lines.chunks(LINES_AT_ONCE) {
-            let dropped = dropped.lock();
-            self.index.change(|order| {
-                for (line, block) in lines.iter().filter_map(|line| Some((line, line.block?))) {
-                    let location = Location::new(segment.number, line.offset, line.len);
-                    if dropped.as_ref().is_some_and(|dropped| dropped.contains(&block.key.object)) {
-                        self.index.discard(location);
-                    } else {
-                        let priority = if pins.covers(&block.key) { Priority::Pinned } else { Priority::Wanted };
-                        self.index.insert_packed(order, &block, location, priority);
-                    }
-                }
-            });
+        let (mut end, mut is_small, mut has_residue) = (0, true, false);
+        let mut lines = format::lines(file).filter_map(|line| {
+            // Overlapping entries would share their marks and their dead bytes.
+            let line = line.filter(|(_, line)| end <= line.extent().start && line.extent().end <= data_len);
+            has_residue |= line.is_none_or(|(_, line)| line.block.is_none() && !line.is_small());
+            let (at, line) = line?;
+            end = line.extent().end;
+            is_small &= line.is_small();
+            Some((at, line))
+        });
+        while let batch @ [_, ..] = &lines.by_ref().take(LINES_AT_ONCE).collect::<Vec<_>>()[..] {
+            self.list(&segment, batch, pins, &dropped.lock());
         }
         let mut state = segment.state.lock();
         state.awaits_rewrite = false;
-        let has_dead_pages = !state.dead.is_empty() && lines.iter().any(|line| !line.is_small());
-        let has_tail = end.next_multiple_of(format::alignment_for(lines.last()?.len.into())) < data_len;
-        let is_due = has_residue || has_dead_pages || has_tail || state.is_wasteful();
+        let alignment = format::alignment_for(if is_small { 0 } else { MAX_PACKED_BYTES });
+        let is_due = has_residue
+            || end.next_multiple_of(alignment) < data_len
+            || !(is_small || state.dead.is_empty())
+            || state.is_wasteful();
         drop(state);
         is_due.then(|| self.index.ask_for_rewrite(&segment));
         Some(())
+    }
+
+    fn list(
+        &self,
+        segment: &SegmentFile,
+        lines: &[(usize, Line<'_>)],
+        pins: &Pins,
+        dropped: &Option<HashSet<ObjectId>>,
+    ) {
+        let mut state = segment.state.lock();
+        for (at, line) in lines {
+            state.note_line(line.offset, *at as u32);
+            state.written += Block::packed_cost(line.len.into());
+        }
+        drop(state);
+        self.index.change(|order| {
+            for (line, block) in lines.iter().filter_map(|(_, line)| Some((line, line.block?))) {
+                let location = Location::new(segment.number, line.offset, line.len);
+                if dropped.as_ref().is_some_and(|dropped| dropped.contains(&block.key.object)) {
+                    self.index.discard(location);
+                } else {
+                    let priority = if pins.covers(&block.key) { Priority::Pinned } else { Priority::Wanted };
+                    self.index.insert_packed(order, &block, location, priority);
+                }
+            }
+        });
     }
 
     /// Shows each line that is not dead. What a damaged file hides goes with a rewrite. It blocks on the disk.
