@@ -249,7 +249,7 @@ impl Staging {
                 let outcome = loop {
                     match self.hurry_until_replaced(client, &request, &pointer, Purpose::Flush).await {
                         Ok(()) => break Ok(()),
-                        Err(WaitError::Never(error)) => break Err(error),
+                        Err(WaitError::OutOfReach(error) | WaitError::Never(error)) => break Err(error),
                         Err(WaitError::NotYet(_) | WaitError::Unknown(_)) => tokio::time::sleep(REPORT_PERIOD).await,
                     }
                 };

@@ -79,18 +79,23 @@ pub enum WaitError {
     NotYet(S3Error),
     /// The origin does not say what the key holds.
     Unknown(S3Error),
-    /// No move will replace it, or none that this node can reach.
+    /// This node cannot reach its stage. Its move may land all the same.
+    OutOfReach(S3Error),
+    /// No move will replace it.
     Never(S3Error),
 }
 
 impl From<WaitError> for S3Error {
     fn from(error: WaitError) -> Self {
-        let (WaitError::NotYet(error) | WaitError::Unknown(error) | WaitError::Never(error)) = error;
+        let (WaitError::NotYet(error)
+        | WaitError::Unknown(error)
+        | WaitError::OutOfReach(error)
+        | WaitError::Never(error)) = error;
         error
     }
 }
 
-/// What a call does about a pointer that will not be replaced by waiting.
+/// What a call does about a pointer whose data is lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum IfLost {
     Fail,
@@ -230,8 +235,10 @@ impl Staging {
                     );
                     return Err(WaitError::Never(self.losses.note(client, request, pointer, lost(target, &why))));
                 }
-                Lookup::OutOfReach(why) if reached_at.elapsed() > OUT_OF_REACH_TIMEOUT => {
-                    return Err(WaitError::Never(S3Error::unavailable(format!(
+                Lookup::OutOfReach(why)
+                    if reached_at.elapsed() > faults::duration_or("out_of_reach_ms", OUT_OF_REACH_TIMEOUT) =>
+                {
+                    return Err(WaitError::OutOfReach(S3Error::unavailable(format!(
                         "{target} is a pending write that has not moved yet, and {why}."
                     ))));
                 }

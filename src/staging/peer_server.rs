@@ -8,6 +8,7 @@ use crate::faults;
 use crate::net::Body;
 use crate::s3::{ByteStream, MAX_PART_BYTES, S3Error, from_base64, to_base64};
 use crate::staging::Staging;
+use crate::staging::multipart::upload::no_such_upload;
 use crate::staging::store::{Call, DiskCall, Group, Receipt, StageError, summed};
 
 fn refusal(error: StageError) -> S3Error {
@@ -25,7 +26,8 @@ impl Staging {
         DiskCall { stage, call }: DiskCall,
         body: ByteStream,
     ) -> Result<Response<Body>, S3Error> {
-        let is_about_bucket = matches!(call, Call::FindUpload { .. } | Call::HandToOrigin { .. });
+        let is_about_bucket =
+            matches!(call, Call::FindUpload { .. } | Call::HandToOrigin { .. } | Call::CloseUpload { .. });
         let own = self.own_stores().find(|store| store.name() == stage && store.is_bucket() == is_about_bucket);
         let own = own.ok_or_else(|| S3Error::unavailable(format!("This node has no stage {stage}.")))?;
         // A peer's write can do without this disk, and so does not wait for one that hangs. A read may have no other.
@@ -81,9 +83,13 @@ impl Staging {
                 json(&disk.confirm(&record).await.map_err(refusal)?)
             }
             Call::HandOver(message) => json(&self.take_up(&own, &message).await.map_err(refusal)?),
+            Call::FindUpload { name } if self.is_closed(&own, &group_of(&name)?) => Err(no_such_upload()),
             Call::FindUpload { name } => json(&self.remembered(&own, &group_of(&name)?)),
             Call::HandToOrigin { name, origin_upload_id } => {
                 json(&self.hand_over_here(&own, &group_of(&name)?, &origin_upload_id).await.map_err(refusal)?)
+            }
+            Call::CloseUpload { name, origin_upload_id, is_freed } => {
+                json(&self.close_for_peer(&own, &group_of(&name)?, origin_upload_id, is_freed).await.map_err(refusal)?)
             }
         }
     }

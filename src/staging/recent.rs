@@ -14,6 +14,8 @@ use crate::staging::store::{Group, UploadId, UploadRecord};
 const MAX_REMEMBERED: u64 = 50_000;
 const RECEIPT_LIFE: Duration = Duration::from_secs(3600);
 const MAX_UPLOAD_BYTES: u64 = 32 << 20;
+/// An upload may have been closed without this node's hearing of it.
+const UPLOAD_IDLE_LIFE: Duration = Duration::from_secs(3600);
 /// Longer than it takes to note a hand-over.
 const OFFER_LIFE: Duration = Duration::from_secs(300);
 
@@ -35,10 +37,12 @@ pub struct RecentCalls {
     pub permits: Cache<u128, Permit>,
     /// The answers to Completes, for when they are sent again.
     pub receipts: Cache<u128, Bytes>,
-    /// The origin's ids of uploads that were handed to it while a disk had no room to note that.
+    /// The origin's ids of uploads that were handed to it while a disk could not note that.
     pub handed_over: Cache<Group, String>,
     /// The records of open uploads in buckets, for when those are out of reach.
     pub uploads: Cache<UploadId, UploadRecord>,
+    /// The uploads in buckets that are known to have been completed or aborted.
+    pub closed: Cache<UploadId, ()>,
     /// The first of the origin's uploads that was offered for each, while the hand-over is being noted.
     pub offers: Cache<Group, String>,
     /// Who began each upload, by `S3Request::identity_id`.
@@ -55,7 +59,8 @@ impl Default for RecentCalls {
         };
         let uploads = Cache::builder().max_capacity(MAX_UPLOAD_BYTES).eviction_policy(EvictionPolicy::lru());
         Self {
-            uploads: uploads.weigher(weigh).build(),
+            uploads: uploads.weigher(weigh).time_to_idle(UPLOAD_IDLE_LIFE).build(),
+            closed: Cache::builder().max_capacity(MAX_REMEMBERED).eviction_policy(EvictionPolicy::lru()).build(),
             offers: Cache::builder().max_capacity(MAX_REMEMBERED).time_to_live(OFFER_LIFE).build(),
             permits: Cache::new(MAX_REMEMBERED),
             receipts,

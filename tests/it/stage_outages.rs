@@ -9,6 +9,7 @@ use crate::support::wire::{Framing, Socket, chunked};
 use crate::support::*;
 
 const BROKEN: Fault = Fault::Error(500, "InternalError");
+const FULL: Fault = Fault::Error(507, "XMinioStorageFull");
 const CAUSE: &str = "the stage is out of reach: s3://near/stage/";
 
 fn hung() -> Fault {
@@ -29,6 +30,15 @@ async fn mend(site: &Site, nodes: &[Node]) -> Result<()> {
 /// A Complete that takes long has its error inside a 200.
 async fn complete(upload: &Upload) -> Result<()> {
     upload.complete().await?.element("ETag").map(drop)
+}
+
+/// Sends a part with a header that no stage takes, which hands the upload over.
+fn unstageable_part(upload: &Upload, number: u32, data: Bytes) -> Request {
+    upload.part(number).body(data).header("x-amz-unheard-of", 1)
+}
+
+fn saves_upload(request: &Logged) -> bool {
+    request.method == "PUT" && request.path.contains("stage/uploads/")
 }
 
 async fn until_journal_is_empty(node: &Node) -> Result<()> {
@@ -207,7 +217,7 @@ async fn a_bucket_that_only_refuses_writes_still_gives_what_it_holds() -> Result
     let (site, node, via) = slow_staging(Stage::Bucket).await?;
     let (pending, data) = (put_new(&via, "data/pending").await?, pattern(1, PART + 1));
     let mut upload = Upload::of(&via, "data/k", data.slice(..PART)).await?;
-    site.near.fail_always(Fault::Error(507, "XMinioStorageFull"), |request| request.method == "PUT");
+    site.near.fail_always(FULL, |request| request.method == "PUT");
     upload.add(2, data.slice(PART..)).await?;
     complete(&upload).await?;
     via.get("data/pending").await?.holds(&pending).source("staged");
@@ -235,7 +245,7 @@ async fn parts_through_any_nodes_go_to_one_upload_at_the_origin() -> Result<()> 
     // The Complete comes before the bucket has heard of the hand-over, through a node that has not either.
     try_join_all(nodes.iter().map(Node::be_patient_with_stages)).await?;
     site.near.clear_faults();
-    site.near.fail_always(BROKEN, |request| request.method == "PUT" && request.path.contains("stage/uploads/"));
+    site.near.fail_always(BROKEN, saves_upload);
     complete(&upload.by(&nodes[3].client("admin"), "data/k")).await?;
     assert!(site.far.data("data/k") == Some(data));
     until_journal_is_empty(&nodes[0]).await?;
@@ -292,4 +302,182 @@ async fn a_peer_whose_disk_hangs_holds_up_no_write() -> Result<()> {
     nodes[1].set("disk_hang", 0).await?;
     until("the peer takes copies again", async || put_new(&via, "data/k").await.map(|_| site.count(is_commit) > 0))
         .await
+}
+
+#[tokio::test]
+async fn one_failed_check_opens_no_breaker() -> Result<()> {
+    let (site, node, via) = staging(Stage::Bucket).await?;
+    let (gate, is_put) = (Gate::default(), |request: &Logged| request.method == "PUT");
+    site.near.fail(1, Fault::HoldRequest(gate.clone()), is_put);
+    site.near.fail(1, FULL, is_put);
+    site.near.reset_counts();
+    node.set("stage_deadline_ms", 0).await?;
+    let put = begin(via.put("data/k", pattern(1, SLOW)));
+    let has_passed = || site.near.requests().iter().any(|request| request.method == "DELETE");
+    until("the bucket has passed a check", async || Ok(has_passed())).await?;
+    gate.open();
+    put.await??.is(200);
+    assert_eq!(site.count(is_commit), 1);
+    assert!(!node.process.log().contains("leaving a stage out"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_body_that_the_bucket_is_taking_outlasts_an_open_breaker() -> Result<()> {
+    let (site, node, via) = staging(Stage::Bucket).await?;
+    let data = pattern(1, 2 * MIB);
+    let (put, mut socket) = (via.put("data/k", data.clone()).build()?, Socket::connect(node.listen).await?);
+    socket.send_head(&put).await?;
+    socket.send(&data[..MIB]).await?;
+    // A check has a body of a few bytes.
+    site.near.fail_always(FULL, |request| {
+        request.method == "PUT" && request.header("content-length").is_some_and(|length| length.len() <= 3)
+    });
+    node.set("stage_deadline_ms", 0).await?;
+    let is_out = async || Ok(node.staging().await?["rules"][0]["reason"].to_string().contains(CAUSE));
+    until("the breaker is open", is_out).await?;
+    mend(&site, std::slice::from_ref(&node)).await?;
+    socket.send(&data[MIB..]).await?;
+    socket.reply().await?.is(200);
+    assert_eq!(site.count(is_commit), 1);
+    site.until_moved("data/k", &data).await
+}
+
+#[tokio::test]
+async fn another_node_lists_all_parts_or_none_and_finishes_what_a_lost_home_left() -> Result<()> {
+    let site = Site::start(Stage::Bucket).await?;
+    let ((mut nodes, _ports), small) = (site.cluster(2, "").await?, pattern(1, MIN_STAGED - 1));
+    let (via, other) = (nodes[0].client("admin"), nodes[1].client("admin"));
+    let upload = Upload::of(&via, "data/k", small.clone()).await?;
+    let orphan = Upload::of(&via, "data/orphan", small.clone()).await?.by(&other, "data/orphan");
+    site.near.fail_always(FULL, saves_upload);
+    unstageable_part(&upload, 2, small.clone()).await?.is(200);
+    let upload = upload.by(&other, "data/k");
+    assert_eq!(upload.request(Method::GET).await?.elements("PartNumber"), ["1", "2"]);
+
+    nodes[0].process.kill()?;
+    site.near.clear_faults();
+    // Only the home knows which of them it has handed over.
+    for call in [unstageable_part(&upload, 3, small.clone()), unstageable_part(&orphan, 2, small.clone())] {
+        assert!(call.await?.is(503).text().contains("node-0, which began the upload"));
+    }
+    assert_eq!(orphan.request(Method::GET).await?.elements("PartNumber"), ["1"]);
+    complete(&orphan).await?;
+    assert_eq!(site.far.data("data/orphan"), Some(small));
+    assert!(upload.request(Method::GET).await?.is(503).text().contains("may have further parts"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_staged_part_is_listed_if_it_is_newer_than_the_origins() -> Result<()> {
+    let (site, _node, via) = staging(Stage::Bucket).await?;
+    let (staged, at_origin) = (pattern(1, SLOW), pattern(2, SLOW));
+    let upload = Upload::of(&via, "data/k", staged.clone()).await?;
+    // The origin's part is an hour old once the origin's clock is put right.
+    site.far.behave(|store| store.date_offset_s = -3600);
+    unstageable_part(&upload, 1, at_origin.clone()).await?.is(200);
+    assert_eq!(upload.request(Method::GET).await?.elements("ETag"), [etag_of(&at_origin)]);
+    site.far.behave(|store| store.date_offset_s = 0);
+    assert_eq!(upload.request(Method::GET).await?.elements("ETag"), [etag_of(&staged)]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn no_upload_is_opened_at_the_origin_while_an_earlier_write_may_still_land() -> Result<()> {
+    let (site, node, via) = staging(Stage::Bucket).await?;
+    site.fail_moves();
+    put_new(&via, "data/k").await?;
+    let upload = Upload::create(&via, "data/k").await?;
+    node.set("out_of_reach_ms", 100).await?;
+    site.near.fail_always(BROKEN, |_| true);
+    for call in [upload.part(1).body(pattern(1, SLOW)), via.post("data/k", "").query("uploads", "")] {
+        assert!(call.await?.is(503).text().contains("has not moved yet"));
+    }
+    let later = put_new(&via, "data/k").await?;
+    assert_eq!(site.far.data("data/k"), Some(later));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_restarted_home_does_not_go_by_a_peers_older_record() -> Result<()> {
+    let site = Site::start(Stage::Bucket).await?;
+    let ((mut nodes, _ports), data) = (site.cluster(2, "").await?, pattern(1, SLOW));
+    let upload = Upload::create(&nodes[0].client("admin"), "data/k").await?;
+    upload.by(&nodes[1].client("admin"), "data/k").add(1, data.clone()).await?;
+    unstageable_part(&upload, 2, data.clone()).await?.is(200);
+    site.near.fail_always(BROKEN, |_| true);
+    nodes[0].restart().await?;
+    until_peers(&nodes[0], "pooled", 1).await?;
+    let upload = upload.by(&nodes[0].client("admin"), "data/k");
+    upload.part(3).body(data).await?.is_error(503, "ServiceUnavailable");
+    until("one upload is open", async || Ok(site.far.open_uploads("data") == ["k"])).await
+}
+
+#[tokio::test]
+async fn a_home_aborts_its_hand_over_if_the_bucket_names_another() -> Result<()> {
+    let (site, mut home, via) = staging(Stage::Bucket).await?;
+    let (stranger, data) = (site.node().await?, pattern(1, SLOW));
+    let upload = Upload::create(&via, "data/k").await?;
+    site.near.fail_always(FULL, saves_upload);
+    unstageable_part(&upload, 1, data.clone()).await?.is(200);
+    home.process.kill()?;
+    let upload = upload.by(&stranger.client("admin"), "data/k");
+    upload.request(Method::GET).await?.is_error(503, "ServiceUnavailable");
+    site.near.clear_faults();
+    unstageable_part(&upload, 2, data).await?.is(200);
+    home.restart().await?;
+    until("the home says so", async || Ok(home.process.log().contains("handed over twice"))).await?;
+    until("one upload is open", async || Ok(site.far.open_uploads("data") == ["k"])).await?;
+    assert_eq!(upload.request(Method::GET).await?.elements("PartNumber"), ["2"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_complete_that_the_origin_may_have_got_does_not_wait_for_the_stage() -> Result<()> {
+    let (site, node, via) = staging(Stage::Bucket).await?;
+    let mut upload = Upload::create(&via, "data/k").await?;
+    site.near.fail_always(BROKEN, |_| true);
+    upload.add(1, pattern(1, SLOW)).await?;
+    let is_complete = |request: &Logged| request.method == "POST" && request.param("uploadId").is_some();
+    site.far.reset_counts();
+    site.far.fail(1, Fault::DropReply, is_complete);
+    node.set("stage_wait_ms", 100).await?;
+    let failure = upload.complete().await?;
+    assert!(failure.element("Code").is_ok() && !failure.text().contains(CAUSE), "{}", failure.text());
+    assert_eq!(site.count(is_complete), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_abort_through_another_node_holds_at_the_home_in_an_outage() -> Result<()> {
+    let site = Site::start(Stage::Bucket).await?;
+    let ((nodes, _ports), data) = (site.cluster(2, "").await?, pattern(1, SLOW));
+    let (via, other) = (nodes[0].client("admin"), nodes[1].client("admin"));
+    let before = Upload::of(&via, "data/before", data.clone()).await?;
+    let during = Upload::of(&via, "data/during", data.clone()).await?;
+    before.by(&other, "data/before").request(Method::DELETE).await?.is(204);
+    site.near.fail_always(BROKEN, |_| true);
+    during.by(&other, "data/during").request(Method::DELETE).await?.is(204);
+    for upload in [before, during] {
+        upload.part(2).body(data.clone()).await?.is_error(404, "NoSuchUpload");
+        assert_eq!(upload.complete().await?.element("Code")?, "NoSuchUpload");
+    }
+    mend(&site, &nodes).await?;
+    try_join_all(nodes.iter().map(until_journal_is_empty)).await?;
+    site.until_clean(&nodes[0]).await
+}
+
+#[tokio::test]
+async fn a_holder_that_missed_a_hand_over_learns_it_from_the_other() -> Result<()> {
+    let site = Site::start(Stage::Disk).await?;
+    let ((nodes, _ports), data) = (site.cluster(2, "").await?, pattern(1, PART + 1));
+    let mut upload = Upload::of(&nodes[0].client("admin"), "data/k", data.slice(..PART)).await?;
+    let record = nodes[0].setup.path(&format!("state/stage/{}", site.only(&nodes[0], "uploads/")));
+    let before = std::fs::read(&record)?;
+    let etag = unstageable_part(&upload, 2, data.slice(PART..)).await?.is(200).etag();
+    upload.list(2, &etag);
+    std::fs::write(&record, before)?;
+    complete(&upload).await?;
+    assert!(site.far.data("data/k") == Some(data));
+    Ok(())
 }

@@ -1,6 +1,8 @@
 //! An Abort and a ListParts each need a right of their own, and only the origin knows who has it. So the client's own
 //! request goes to the origin first: on the real upload if there is one, and else on an empty one made for it.
 
+use http::HeaderMap;
+
 use crate::origin::{ClientError, Payload, S3Client};
 use crate::s3::{S3Error, Target};
 use crate::staging::multipart::upload::{OpenUpload, no_such_upload, redirected};
@@ -8,13 +10,13 @@ use crate::staging::own_uploads;
 use crate::staging::request::WriteRequest;
 use crate::telemetry::trace;
 
-/// The call's upload, or the origin's refusal of the call.
-pub async fn open_upload(incoming: &WriteRequest) -> Result<OpenUpload, ClientError> {
+/// The call's upload and the headers of the origin's reply, or the origin's refusal of the call.
+pub async fn open_upload(incoming: &WriteRequest) -> Result<(OpenUpload, HeaderMap), ClientError> {
     let open = OpenUpload::load(incoming).await?.ok_or_else(no_such_upload)?;
-    at_origin(incoming, &open).await.map(|()| open)
+    at_origin(incoming, &open).await.map(|headers| (open, headers))
 }
 
-async fn at_origin(incoming: &WriteRequest, open: &OpenUpload) -> Result<(), ClientError> {
+async fn at_origin(incoming: &WriteRequest, open: &OpenUpload) -> Result<HeaderMap, ClientError> {
     if let Some(upload) = open.at_origin() {
         match send(incoming, &upload).await {
             // That says nothing of the caller's rights, and the staged parts are still there.
@@ -48,6 +50,7 @@ async fn at_origin(incoming: &WriteRequest, open: &OpenUpload) -> Result<(), Cli
     task.await.unwrap_or_else(|_| Err(S3Error::internal("The call was broken off.").into()))
 }
 
-async fn send(incoming: &WriteRequest, upload: &Target) -> Result<(), ClientError> {
-    incoming.as_caller().call(&redirected(incoming, upload).call.outgoing(), Payload::EMPTY).await.map(drop)
+async fn send(incoming: &WriteRequest, upload: &Target) -> Result<HeaderMap, ClientError> {
+    let reply = incoming.as_caller().call(&redirected(incoming, upload).call.outgoing(), Payload::EMPTY).await?;
+    Ok(reply.into_parts().0.headers)
 }

@@ -17,6 +17,8 @@ use crate::s3::{
 use crate::staging::commit::{Draft, Outcome, commit, to_its_end};
 use crate::staging::lookup::KeyState;
 use crate::staging::migrate::transfer::Transfer;
+use crate::staging::multipart::error::UploadError;
+use crate::staging::multipart::home::Closing;
 use crate::staging::multipart::upload::{OpenUpload, locate, no_such_upload, redirected};
 use crate::staging::request::WriteRequest;
 use crate::staging::rule_probe::Plan;
@@ -37,13 +39,20 @@ pub async fn serve(incoming: &WriteRequest, upload: Upload) -> Result<Reply, S3E
     let deadline = tokio::time::Instant::now() + faults::duration_or("stage_wait_ms", OUTAGE_TIMEOUT);
     loop {
         let (own, document) = (incoming.clone(), document.clone());
-        let error =
-            match to_its_end(async move { complete(&own, document).await.or_else(ClientError::into_reply) }).await {
-                Err(error) if error.status.is_server_error() => error,
-                outcome => return outcome,
-            };
-        let Ok((store, _)) = locate(incoming) else { return Err(error) };
-        let Some(outage) = store.outage() else { return Err(error) };
+        let attempt = to_its_end(async move {
+            match complete(&own, document).await {
+                Ok(reply) => Ok(Ok(reply)),
+                Err(UploadError::Stage(error)) => Ok(Err(error)),
+                // A pointer or a Complete may have been sent, and a second could undo a write that came in between.
+                Err(UploadError::Other(error)) => error.into_reply().map(Ok),
+            }
+        });
+        let error = match attempt.await? {
+            Ok(reply) => return Ok(reply),
+            Err(error) => error,
+        };
+        let (store, _) = locate(incoming)?;
+        let Some(outage) = store.outage().filter(|_| error.may_pass()) else { return Err(error.into()) };
         // The wait holds no lock and ends if the client hangs up, so no Complete lands long after its client has gone.
         if tokio::time::timeout_at(deadline, store.until_up()).await.is_err() {
             let message = format!("The upload cannot be completed yet, as {outage}. It stays open; try again.");
@@ -52,7 +61,7 @@ pub async fn serve(incoming: &WriteRequest, upload: Upload) -> Result<Reply, S3E
     }
 }
 
-async fn complete(incoming: &WriteRequest, document: Bytes) -> Result<Reply, ClientError> {
+async fn complete(incoming: &WriteRequest, document: Bytes) -> Result<Reply, UploadError> {
     let (call, recent) = (&incoming.call, &incoming.staging.recent);
     let named = PartName::all_in(&document)?;
     let _lock = recent.lock(&locate(incoming)?.1).await;
@@ -67,7 +76,7 @@ async fn complete(incoming: &WriteRequest, document: Bytes) -> Result<Reply, Cli
         return Ok(xml_reply(receipt));
     }
     let Some(mut open) = OpenUpload::find(incoming).await? else {
-        return answer_again(incoming, &named, |_| true).await;
+        return Ok(answer_again(incoming, &named, |_| true).await?);
     };
     let outcome = complete_open(incoming, &mut open, &named, document).await;
     // An earlier try may have landed unconfirmed. Its move closes the upload, and frees the parts under this one.
@@ -76,14 +85,14 @@ async fn complete(incoming: &WriteRequest, document: Bytes) -> Result<Reply, Cli
         && open.store.outage().is_none()
         && matches!(open.store.get_document(&open.group.upload_name()).await, Ok(None))
     {
-        return answer_again(incoming, &named, |_| true).await;
+        return Ok(answer_again(incoming, &named, |_| true).await?);
     }
     let reply = outcome?;
     let (head, body) = reply.into_parts();
     let answer = collect(body, MAX_DOCUMENT_BYTES).await?;
     if head.status.is_success() && !xml::is_error(&answer) {
         recent.receipts.insert(receipt_key, answer.clone());
-        if let Err(error) = open.close(incoming).await {
+        if let Err(error) = open.close(incoming, Closing::Completed).await {
             tracing::warn!(object = %call.target, %error, "cannot close a completed upload");
         }
     }
@@ -100,16 +109,16 @@ async fn complete_open(
     open: &mut OpenUpload,
     named: &[PartName],
     document: Bytes,
-) -> Result<Reply, ClientError> {
+) -> Result<Reply, UploadError> {
     let mut missing = missing_at_origin(incoming, open, named).await;
     let mut staged = HashMap::new();
     if open.at_origin().is_none() || !missing.is_empty() {
-        let parts = open.store.load_parts(&open.group).await.map_err(S3Error::from)?;
+        let parts = open.store.load_parts(&open.group).await?;
         staged.extend(parts.into_iter().map(|part| (part.number, part)));
     }
     let as_staged = |name: &PartName| staged.get(&name.number).filter(|part| same_etag(&part.etag, &name.etag));
     if open.at_origin().is_none() && !named.iter().all(|name| as_staged(name).is_some()) {
-        open.ask_home(incoming).await.map_err(S3Error::from)?;
+        open.find_hand_over(incoming).await?;
         missing = missing_at_origin(incoming, open, named).await;
     }
     let outcome = match open.at_origin() {
@@ -274,7 +283,7 @@ async fn complete_at_origin(
     named: &[PartName],
     parts: Vec<Part>,
     document: Bytes,
-) -> Result<Reply, ClientError> {
+) -> Result<Reply, UploadError> {
     let upload = open.hand_to_origin(incoming, reason).await?;
     let sent = Transfer::new(incoming.as_caller(), &open.store)
         .caching(incoming.cache_writer())

@@ -1,21 +1,45 @@
 //! ListParts. Of the staged parts' records, it reads only those of the page.
 
 use std::collections::BTreeMap;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use http::{HeaderMap, header};
 
+use crate::clock;
 use crate::origin::ClientError;
-use crate::s3::{MAX_PARTS, PartName, Reply, S3Error, STANDARD, headers, number, xml, xml_reply};
+use crate::s3::{HeadersExt, MAX_PARTS, PartName, Reply, S3Error, STANDARD, headers, number, xml, xml_reply};
 use crate::staging::multipart::authorize;
 use crate::staging::multipart::upload::OpenUpload;
 use crate::staging::request::WriteRequest;
 use crate::staging::store::{CALLS_AT_ONCE, PARTS, Part};
 
 const MAX_LISTED_PARTS: u64 = 1000;
+/// Stores give dates in whole seconds.
+const DATE_TOLERANCE: Duration = Duration::from_secs(2);
+
+/// One moment by this node's clock and by the origin's, which may be far apart.
+struct Clocks {
+    here: SystemTime,
+    origin: SystemTime,
+}
+
+impl Clocks {
+    fn at_reply(headers: &HeaderMap) -> Self {
+        let origin = headers.text(header::DATE).and_then(|date| httpdate::parse_http_date(date).ok());
+        Self { here: clock::wall(), origin: origin.unwrap_or_else(clock::wall) }
+    }
+
+    /// That takes a node which had not heard of the hand-over, so a close call goes to the origin's part.
+    fn is_staged_newer(&self, staged: SystemTime, at_origin: SystemTime) -> bool {
+        let age_at_origin = self.origin.duration_since(at_origin).unwrap_or_default();
+        self.here.duration_since(staged).unwrap_or_default() < age_at_origin.saturating_sub(DATE_TOLERANCE)
+    }
+}
 
 pub async fn serve(incoming: &WriteRequest) -> Result<Reply, ClientError> {
-    let (open, target) = (authorize::open_upload(incoming).await?, &incoming.call.target);
+    let (mut open, origin_headers) = authorize::open_upload(incoming).await?;
+    let (clocks, target) = (Clocks::at_reply(&origin_headers), &incoming.call.target);
     let invalid = |name| S3Error::bad_request("InvalidArgument", format!("{name} must be a whole number."));
     let parameter = |name, default| {
         target
@@ -27,7 +51,10 @@ pub async fn serve(incoming: &WriteRequest) -> Result<Reply, ClientError> {
     let (marker, limit) =
         (parameter("part-number-marker", 0)?, parameter("max-parts", MAX_LISTED_PARTS)?.min(MAX_LISTED_PARTS));
 
-    let (page, is_truncated) = page(incoming, &open, marker.min(MAX_PARTS.into()) as u32, limit as usize).await?;
+    // A client may complete just what is listed.
+    open.find_hand_over(incoming).await?;
+    let (page, is_truncated) =
+        page(incoming, &open, &clocks, marker.min(MAX_PARTS.into()) as u32, limit as usize).await?;
     let fields = [
         ("Bucket", target.bucket.clone()),
         ("Key", target.key.clone()),
@@ -52,6 +79,7 @@ pub async fn serve(incoming: &WriteRequest) -> Result<Reply, ClientError> {
 async fn page(
     incoming: &WriteRequest,
     open: &OpenUpload,
+    clocks: &Clocks,
     marker: u32,
     limit: usize,
 ) -> Result<(Vec<(PartName, SystemTime)>, bool), ClientError> {
@@ -68,9 +96,12 @@ async fn page(
         if let Some((last, _)) = there.parts.last().filter(|_| is_truncated) {
             parts.retain(|number, _| *number <= last.number);
         }
-        parts.extend(
-            there.parts.into_iter().map(|(part, date)| (part.number, (Some(part), date.unwrap_or(UNIX_EPOCH)))),
-        );
+        for (part, date) in there.parts {
+            let dates = parts.get(&part.number).map(|(_, staged)| *staged).zip(date);
+            if !dates.is_some_and(|(staged, at_origin)| clocks.is_staged_newer(staged, at_origin)) {
+                parts.insert(part.number, (Some(part), date.unwrap_or(UNIX_EPOCH)));
+            }
+        }
     }
     let rest = parts.split_off(&(marker + 1));
     is_truncated |= rest.len() > limit;

@@ -7,6 +7,7 @@ pub mod abort;
 pub mod authorize;
 pub mod complete;
 pub mod create;
+pub mod error;
 pub mod home;
 pub mod journal;
 pub mod list_parts;

@@ -71,7 +71,7 @@ async fn hand_to_origin(
     reason: WriteThroughReason,
 ) -> Result<Target, ClientError> {
     let _lock = incoming.staging.recent.lock(&open.group).await;
-    OpenUpload::require(incoming).await?.hand_to_origin(incoming, reason).await
+    Ok(OpenUpload::require(incoming).await?.hand_to_origin(incoming, reason).await?)
 }
 
 async fn reserve(

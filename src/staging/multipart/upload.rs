@@ -4,13 +4,18 @@ use std::sync::Arc;
 
 use http::StatusCode;
 
-use crate::origin::ClientError;
-use crate::s3::{S3Error, Target};
+use crate::origin::{ClientError, S3Client};
+use crate::s3::{Operation, S3Error, Target};
 use crate::staging::lookup::IfLost;
+use crate::staging::multipart::error::UploadError;
+use crate::staging::multipart::home::{Answer, Closing};
 use crate::staging::request::WriteRequest;
 use crate::staging::store::{Group, StageError, Store, UploadId, UploadRecord};
 use crate::staging::write_through::WriteThroughReason;
 use crate::staging::{admit, own_uploads};
+
+/// Of one key's uploads at the origin, when one of them may have been a hand-over.
+const MAX_UPLOADS_SEARCHED: usize = 16;
 
 /// An upload that is neither completed nor aborted.
 pub struct OpenUpload {
@@ -37,44 +42,75 @@ pub fn locate(incoming: &WriteRequest) -> Result<(Arc<dyn Store>, Group), S3Erro
 
 impl OpenUpload {
     /// `None` also for another key's upload. It has not asked what the caller may do.
-    pub async fn load(incoming: &WriteRequest) -> Result<Option<Self>, ClientError> {
+    pub async fn load(incoming: &WriteRequest) -> Result<Option<Self>, UploadError> {
         let (store, group) = locate(incoming)?;
         let record = match incoming.staging.upload_record(&store, &group).await {
             Err(error) if error.may_pass() && store.is_bucket() && incoming.call.identity.is_some() => {
-                incoming.staging.record_at_peers(&store, &group).await.map(Some).ok_or(error)
+                match incoming.staging.record_at_peers(&store, &group).await {
+                    Answer::Open(record) => Some(record),
+                    Answer::Closed => None,
+                    _ => return Err(error.into()),
+                }
             }
-            record => record,
+            record => record?,
         };
         let is_meant = |record: &UploadRecord| {
             record.to.is(&incoming.origin, &incoming.call.target) && record.stage == store.mirror_name()
         };
-        let Some(record) = record.map_err(S3Error::from)?.filter(is_meant) else { return Ok(None) };
-        let mut open = Self { store, group, record };
-        if open.store.outage().is_some() {
-            // A call that needs the home's word fails later, and says why.
-            let _ = open.ask_home(incoming).await;
+        let Some(mut record) = record.filter(is_meant) else { return Ok(None) };
+        if record.origin_upload_id.is_none() {
+            match incoming.staging.record_at_home(&store, &group, &record).await {
+                Ok(Answer::Open(latest)) => record = latest,
+                Ok(Answer::Closed) => return Ok(None),
+                // A call that needs the home's word fails later, and says why.
+                _ => {}
+            }
         }
-        Ok(Some(open))
+        Ok(Some(Self { store, group, record }))
     }
 
-    /// Learns of a hand-over that the stage has not heard of yet.
-    pub async fn ask_home(&mut self, incoming: &WriteRequest) -> Result<(), StageError> {
-        if self.at_origin().is_none()
-            && let Some(record) = incoming.staging.record_at_home(&self.store, &self.group, &self.record).await?
-        {
-            self.record = record;
+    /// Learns of a hand-over that the record misses. Fails if there may be one with parts that it cannot learn of.
+    pub async fn find_hand_over(&mut self, incoming: &WriteRequest) -> Result<(), UploadError> {
+        if self.at_origin().is_some() {
+            return Ok(());
         }
-        Ok(())
+        let mut doubt = None;
+        match incoming.staging.record_at_home(&self.store, &self.group, &self.record).await {
+            Ok(Answer::Open(record)) => self.record = record,
+            Ok(Answer::Closed) => return Err(no_such_upload().into()),
+            Ok(Answer::Unknown | Answer::NoOtherHome) => {}
+            Ok(Answer::NoPeer(error)) | Err(error) => doubt = Some(error),
+        }
+        // In this order, as a hand-over goes from the home's journal to the bucket.
+        if self.at_origin().is_none() {
+            match incoming.staging.record_at_holders(&self.store, &self.group).await {
+                Ok(record) => self.record = record.ok_or_else(no_such_upload)?,
+                Err(error) => doubt = Some(error),
+            }
+        }
+        let Some(doubt) = doubt.filter(|_| self.at_origin().is_none()) else { return Ok(()) };
+        // The node that would know may be gone for good.
+        let target = self.record.to.target();
+        let found = match may_have_parts(&S3Client::as_node(&incoming.origin), &target).await {
+            Err(_) => may_have_parts(&incoming.as_caller(), &target).await,
+            found => found,
+        };
+        let risk = match found {
+            Ok(false) => return Ok(()),
+            Ok(true) => "an open upload of this key at the origin may have further parts".to_owned(),
+            Err(error) => format!("the origin's uploads cannot be searched for further parts, as {error}"),
+        };
+        Err(StageError::Unavailable(format!("{}; {risk}", doubt.cause())).into())
     }
 
     /// For a caller who may write to it.
-    pub async fn find(incoming: &WriteRequest) -> Result<Option<Self>, ClientError> {
+    pub async fn find(incoming: &WriteRequest) -> Result<Option<Self>, UploadError> {
         let Some(open) = Self::load(incoming).await? else { return Ok(None) };
         admit::recent_permit(incoming, open.record.to.header_map()).await?;
         Ok(Some(open))
     }
 
-    pub async fn require(incoming: &WriteRequest) -> Result<Self, ClientError> {
+    pub async fn require(incoming: &WriteRequest) -> Result<Self, UploadError> {
         Ok(Self::find(incoming).await?.ok_or_else(no_such_upload)?)
     }
 
@@ -87,7 +123,7 @@ impl OpenUpload {
         &mut self,
         incoming: &WriteRequest,
         reason: WriteThroughReason,
-    ) -> Result<Target, ClientError> {
+    ) -> Result<Target, UploadError> {
         if let Some(upload) = self.at_origin() {
             return Ok(upload);
         }
@@ -99,11 +135,18 @@ impl OpenUpload {
             return Ok(upload);
         }
         let (staging, Self { store, group, record }) = (&incoming.staging, &*self);
-        staging.check_can_hand_over(store, group, record).await.map_err(S3Error::from)?;
+        // A Complete gets here only if every part that it names is staged, so it can do without a home that is lost.
+        let needs_home = incoming.call.operation != Operation::CompleteMultipartUpload || store.outage().is_some();
+        if needs_home {
+            staging.check_can_hand_over(store, group, record).await?;
+        }
         reason.count(&target);
         let (id, _) = own_uploads::create(&incoming.as_caller(), &target, record.to.header_map()).await?;
         // After a failure the upload stays open, as it may have been noted all the same.
-        let noted = staging.hand_over(store, group, record, &id).await.map_err(S3Error::from)?;
+        let noted = match staging.hand_over(store, group, record, &id).await {
+            Err(_) if !needs_home => staging.hand_over_here(store, group, &id).await?,
+            noted => noted?,
+        };
         // Another node may have done the same meanwhile.
         if noted.as_ref().is_none_or(|noted| noted.origin_upload_id.as_ref() != Some(&id)) {
             let _ = incoming.as_caller().delete(&target.with("uploadId", id)).await;
@@ -113,9 +156,27 @@ impl OpenUpload {
     }
 
     /// To be called under the upload's lock.
-    pub async fn close(&self, incoming: &WriteRequest) -> Result<(), StageError> {
-        incoming.staging.close_upload(&self.store, &self.group, &self.record).await
+    pub async fn close(&self, incoming: &WriteRequest, closing: Closing) -> Result<(), StageError> {
+        incoming.staging.close_upload(&self.store, &self.group, &self.record, closing).await
     }
+}
+
+/// False if no open upload of the key at the origin has a part.
+async fn may_have_parts(client: &S3Client, target: &Target) -> Result<bool, ClientError> {
+    let uploads = client.list_uploads(target).await?;
+    let of_key = uploads.iter().filter(|upload| upload.key() == Some(target.key.as_str()));
+    let ids: Vec<_> = of_key.filter_map(|upload| upload.upload_id()).collect();
+    if ids.len() > MAX_UPLOADS_SEARCHED {
+        return Ok(true);
+    }
+    for id in ids {
+        match client.page_of_parts(&target.clone().with("uploadId", id), 0, Some(1)).await {
+            Ok(page) if page.parts.is_empty() => {}
+            Err(error) if error.code().as_deref() == Some("NoSuchUpload") => {}
+            page => return page.map(|_| true),
+        }
+    }
+    Ok(false)
 }
 
 /// The same call, on the origin's own upload.

@@ -1,7 +1,7 @@
 //! A circuit breaker around a stage, so that no client's write waits for one that hangs or has died.
 //!
 //! A call may have good reason to be slow. So one that fails or is kept waiting only prompts a check, a write of a few
-//! bytes. The breaker opens if that fails while no other write gets on, and closes when a later check passes.
+//! bytes. The breaker opens if two in a row fail while no other write gets on, and closes when a later check passes.
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
@@ -24,8 +24,11 @@ use crate::staging::store::{DataStream, Entry, Location, Store, Stored};
 const BUCKET_TIMEOUT: Duration = Duration::from_secs(3);
 /// A sync may have to wait for the cache's dirty pages.
 const DISK_TIMEOUT: Duration = Duration::from_secs(9);
-/// What a read or a delete gets while the breaker is open. A stage that is full still serves those.
-const READ_TIMEOUT: Duration = Duration::from_secs(3);
+/// A stage that is well also fails or stalls a request now and then.
+const FAILED_CHECKS_TO_OPEN: usize = 2;
+/// What a read or a delete gets while the breaker is open, as a stage that is full still serves those. Also how long a
+/// bucket may then leave a body waiting.
+const GRACE_PERIOD: Duration = Duration::from_secs(3);
 /// A disk that takes more of a body than this has written some of it.
 const DISK_BUFFER_BYTES: usize = 4 << 20;
 
@@ -67,6 +70,10 @@ impl State {
         faults::duration_or("stage_deadline_ms", if self.store.is_bucket() { BUCKET_TIMEOUT } else { DISK_TIMEOUT })
     }
 
+    fn grace_period(&self) -> Duration {
+        GRACE_PERIOD.min(self.timeout())
+    }
+
     fn note_written(&self) {
         *self.written_at.lock() = Some(Instant::now());
     }
@@ -89,13 +96,15 @@ impl State {
         // All who wait share one check, which goes on if the one who began it hangs up.
         let check = tokio::spawn(async move {
             let _turn = state.checking.lock().await;
-            if state.outage.borrow().is_some() || state.has_written_since(moment) {
-                return;
+            let mut cause = String::new();
+            for _ in 0..FAILED_CHECKS_TO_OPEN {
+                if state.outage.borrow().is_some() || state.has_written_since(moment) {
+                    return;
+                }
+                let Err(failure) = state.try_write().await else { return };
+                cause = failure;
             }
-            let began = Instant::now();
-            if let Err(cause) = state.try_write().await
-                && !state.has_written_since(began)
-            {
+            if !state.has_written_since(moment) {
                 tracing::warn!(cause, "leaving a stage out until it takes writes again");
                 state.outage.send_replace(Some(cause));
                 tokio::spawn(recover(Arc::downgrade(&state)));
@@ -145,9 +154,41 @@ impl State {
         self.unless_open(call).await.inspect(|_| self.note_written())
     }
 
+    /// Goes on while the bucket takes the body, even if the breaker opens: a long body cannot be sent again.
+    async fn put_in_bucket(
+        self: &Arc<Self>,
+        name: &str,
+        size: u64,
+        mut body: ByteStream,
+    ) -> Result<Stored, StageError> {
+        // `None` while it is the bucket that waits for the client.
+        let idle_since = Arc::new(Mutex::new(Some(Instant::now())));
+        let noting = idle_since.clone();
+        let body = stream::poll_fn(move |context| {
+            let piece = body.poll_next_unpin(context);
+            *noting.lock() = piece.is_ready().then(Instant::now);
+            piece
+        });
+        let given_up = async {
+            loop {
+                let error = self.until_open().await;
+                let idle = idle_since.lock().map_or(Duration::ZERO, |since| since.elapsed());
+                if idle >= self.grace_period() {
+                    return error;
+                }
+                tokio::time::sleep(self.grace_period().saturating_sub(idle)).await;
+            }
+        };
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.store.put_data(name, size, body.boxed()) => outcome,
+            error = given_up => Err(error),
+        };
+        self.checked(outcome).await.inspect(|_| self.note_written())
+    }
+
     async fn read<T>(self: &Arc<Self>, call: impl Future<Output = Result<T, StageError>>) -> Result<T, StageError> {
-        let given_up =
-            async { tokio::join!(self.until_open(), tokio::time::sleep(READ_TIMEOUT.min(self.timeout()))).0 };
+        let given_up = async { tokio::join!(self.until_open(), tokio::time::sleep(self.grace_period())).0 };
         let outcome = tokio::select! {
             biased;
             outcome = call => outcome,
@@ -210,6 +251,9 @@ impl Store for Breaker {
     }
 
     async fn put_data(&self, name: &str, size: u64, body: ByteStream) -> Result<Stored, StageError> {
+        if self.0.store.is_bucket() && self.outage().is_none() {
+            return self.0.put_in_bucket(name, size, body).await;
+        }
         self.0.write(self.0.store.put_data(name, size, self.watched(body))).await
     }
 

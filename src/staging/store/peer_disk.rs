@@ -84,13 +84,20 @@ pub enum Call {
         id: WriteId,
     },
     HandOver(HandOver),
-    /// These two are about an upload in a bucket, by the name of its record. See `multipart/home.rs`.
+    /// These three are about an upload in a bucket, by the name of its record. See `multipart/home.rs`.
     FindUpload {
         name: String,
     },
     HandToOrigin {
         name: String,
         origin_upload_id: String,
+    },
+    CloseUpload {
+        name: String,
+        /// As far as the sender knows.
+        origin_upload_id: Option<String>,
+        /// The bucket no longer has the record.
+        is_freed: bool,
     },
 }
 
