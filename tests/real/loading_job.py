@@ -11,6 +11,7 @@ from pathlib import Path
 
 import boto3
 import datasets
+import lightning
 import pandas
 import safetensors.torch
 import torch
@@ -124,6 +125,30 @@ def libraries_read_and_write_through_the_file_system():
     assert_same(checkpoints.load_checkpoint(f"{url}/last.ckpt"), state)
 
 
+class Model(lightning.LightningModule):
+    def __init__(self, width=1):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layer = torch.nn.Linear(width, 1)
+
+    def training_step(self, batch):
+        loss = self.layer(batch).sum()
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def a_trainer_keeps_its_logs_and_checkpoints_in_a_bucket():
+    root = f"nearside://{BUCKET}/run"
+    trainer = lightning.Trainer(default_root_dir=root, max_epochs=2, log_every_n_steps=1, accelerator="cpu")
+    trainer.fit(Model(), DataLoader(torch.ones(1, 1)))
+    assert list(pandas.read_csv(f"{root}/lightning_logs/version_0/metrics.csv")["step"]) == [0, 1]
+    assert Model.load_from_checkpoint(trainer.checkpoint_callback.best_model_path).hparams.width == 1
+
+
 tensors_are_those_of_the_safetensors_package()
 a_data_loader_reads_each_sample_once_and_hands_on_an_error()
 libraries_read_and_write_through_the_file_system()
+a_trainer_keeps_its_logs_and_checkpoints_in_a_bucket()

@@ -8,7 +8,9 @@ import shutil
 import sys
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
@@ -23,6 +25,7 @@ from support import assert_files, cluster_tables, keys_in, put, reader_of, same,
 
 import nearside
 import nearside.fsspec
+from nearside import _folder
 from testbed import data, training
 from testbed.data import KIB, MIB
 from testbed.far import await_staging
@@ -131,8 +134,9 @@ def test_a_job_under_exec_or_with_a_role_needs_no_other_setting(lender, minio, b
     user = minio.new_user(reader_of(bucket))
     node, _ = lender(), put(minio, bucket, "k", 2 * MIB)
     env = environment(node, user, node.config["socket"])
-    printed = run([node.binary, "exec", f"--endpoint={node.url}", "--", *mapping_job(bucket)], env)
-    assert str(node.folder) in printed
+    under_exec = [node.binary, "exec", f"--endpoint={node.url}", f"--socket={node.config['socket']}", "--"]
+    elsewhere = {"NEARSIDE_SOCKET": str(tmp_path / "none")}
+    assert str(node.folder) in run([*under_exec, *mapping_job(bucket)], env | elsewhere)
 
     keys = f"aws_access_key_id = {minio.root.access_key}\naws_secret_access_key = {minio.root.secret_key}"
     role = "role_arn = arn:aws:iam::123456789012:role/job\nsource_profile = keys\nregion = us-east-1"
@@ -153,6 +157,9 @@ def test_a_refused_caller_gets_nothing(lender, aim, minio, bucket, tmp_path):
         nearside.download(f"s3://{bucket}/m/", tmp_path / "files")
     with pytest.raises(PermissionError):
         fsspec.filesystem("nearside").cat_file(f"{bucket}/m/two")
+    with pytest.raises(OSError, match=r"write was refused.*AccessDenied") as raised:
+        fsspec.filesystem("nearside").pipe_file(f"{bucket}/new", b"bytes")
+    assert not isinstance(raised.value, PermissionError)
     assert lent(node) == 0
     assert_files(nearside.download(small, tmp_path / "files"), {"small": 100})
 
@@ -275,7 +282,10 @@ def odd_store(monkeypatch):
                 first, _, last = self.headers.get("range", f"bytes=0-{len(body)}").removeprefix("bytes=").partition("-")
                 part = body[int(first) : int(last) + 1]
                 shown = {"Content-Range": f"bytes {first}-{int(first) + len(part) - 1}/{len(body)}"}
-                return self.reply(206, part, ETag=f'"{body[0]}"', **shown)
+                etag = {"m/kept-etag": '"kept"', "m/weak-etag": 'W/"weak"'}.get(key, f'"{body[0]}"')
+                if key == "m/kept-etag":
+                    shown["Last-Modified"] = formatdate(body[0], usegmt=True)
+                return self.reply(206, part, ETag=etag, **shown)
             entry = "<Contents><Key>{}</Key><Size>{}</Size><LastModified>2026-01-01T00:00:00Z</LastModified></Contents>"
             entries = "".join(entry.format(quote(key), len(bodies[0])) for key, bodies in versions.items())
             return self.reply(200, f"<List><EncodingType>url</EncodingType>{entries}</List>".encode())
@@ -328,6 +338,33 @@ def test_a_change_leaves_no_mixed_object_and_a_failure_no_partial_file(odd_store
     assert same((tmp_path / "k").read_bytes(), new)
 
 
+@pytest.mark.parametrize("name", ["kept-etag", "weak-etag"])
+def test_an_etag_that_outlasts_a_change_leaves_no_mixed_object(odd_store, tmp_path, name):
+    old, new = b"o" * (9 * MIB), b"n" * (9 * MIB)
+    odd_store[f"m/{name}"] = [old, new]
+    file = nearside.download("s3://b/m/", tmp_path) / name
+    assert same(file.read_bytes(), new)
+    assert name == "weak-etag" or file.stat().st_mtime_ns // 10**9 == new[0]
+
+
+def test_a_file_from_just_before_the_last_boot_is_not_skipped(lender, aim, minio, bucket, tmp_path, monkeypatch):
+    aim(lender())
+    ((url, _),) = fill(minio, bucket, {"k": 9}).items()
+    file = nearside.download(url, tmp_path / "files") / "k"
+    assert 0 < _folder._booted_s() <= time.time()
+    for seconds_to_boot, is_skipped in ((-60, True), (3600, True), (60, False)):
+        monkeypatch.setattr(_folder, "_booted_s", lambda later=seconds_to_boot: time.time() + later)
+        before = file.stat().st_ino
+        nearside.download(url, file.parent)
+        assert (file.stat().st_ino == before) == is_skipped
+
+
+@pytest.mark.parametrize("option", ["endpoint_url", "key", "secret", "client_kwargs", "profile", "anon"])
+def test_the_file_system_refuses_settings_that_it_would_not_follow(option):
+    with pytest.raises(TypeError, match=f"does not take {option}: .*AWS_ENDPOINT_URL"):
+        fsspec.filesystem("nearside", **{option: "given"})
+
+
 @pytest.mark.parametrize("is_node", [True, False])
 def test_the_file_system(lender, aim, minio, bucket, is_node):
     node, fs = aim(lender(), endpoint=None if is_node else minio), fsspec.filesystem("nearside")
@@ -347,13 +384,26 @@ def test_the_file_system(lender, aim, minio, bucket, is_node):
         file.seek(-8, os.SEEK_END)
         assert (file.read(), lent(node)) == (objects[two][-8:], 0)
         file.seek(0)
+        assert (file.read(1), lent(node)) == (objects[two][:1], 0)
+        file.seek(0)
         assert same(file.read(2 * MIB) + file.read(), objects[two])
         assert (lent(node) > 0) == is_node
     await_no_loans(node)
     with fs.open(small) as file:
         fs.pipe_file(small, bytes(100))
-        with pytest.raises(OSError, match="PreconditionFailed"):
-            file.read()
+        for opened in (file, pickle.loads(pickle.dumps(file))):
+            with pytest.raises(OSError, match="PreconditionFailed"):
+                opened.read()
+
+    fs.makedirs(f"nearside://{bucket}/logs/0")
+    assert (fs.isdir(f"{bucket}/logs"), fs.ls(f"{bucket}/logs/0")) == (True, [])
+    for line in ("one\n", "two\n"):
+        with fs.open(f"{bucket}/logs/0/metrics", "a") as file:
+            file.write(line)
+    with fs.open(f"{bucket}/logs/0/metrics") as file:
+        assert list(file) == [b"one\n", b"two\n"]
+    fs.rm(f"{bucket}/logs", recursive=True)
+    assert not fs.exists(f"{bucket}/logs/0")
 
     table = pyarrow.table({"step": list(range(1000))})
     pyarrow.parquet.write_table(table, f"{bucket}/t/0.parquet", filesystem=fs)

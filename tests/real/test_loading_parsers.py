@@ -37,11 +37,14 @@ def damaged(dice, whole):
 
 def test_a_batch_gives_only_bytes_that_were_sent(dice):
     whole = b'{"status":200,"length":5,"size":9,"etag":"e"}\nab\ncd{"status":404,"length":0,"size":null,"etag":null}\n'
-    assert list(_batch.frames(io.BytesIO(whole))) == [(200, (b"ab\ncd", 9, "e")), (404, (b"", 0, ""))]
+    assert next(_batch.frames(io.BytesIO(whole))) == (200, (b"ab\ncd", (9, "e", None, None)))
+    whole = whole.replace(b'"e"', b'"e","last_modified":7,"version_id":"v"')
+    expected = [(200, (b"ab\ncd", (9, "e", 7, "v"))), (404, (b"", (0, "", None, None)))]
+    assert list(_batch.frames(io.BytesIO(whole))) == expected
     for text in damaged(dice, whole):
         with contextlib.suppress(ValueError):
             for status, got in _batch.frames(io.BufferedReader(io.BytesIO(text))):
-                assert (type(status), type(got.size), type(got.etag)) == (int, int, str)
+                assert (type(status), type(got.version.size), type(got.version.etag)) == (int, int, str)
                 assert b"\n" + got.data in text
 
 

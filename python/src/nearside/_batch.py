@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from botocore.exceptions import ClientError
 
-from nearside import _errors, _session
+from nearside import _errors, _session, _version
 from nearside._get import Got, Wanted, get
 from nearside._session import BROKEN, PATIENCE_S, Session
 from nearside._url import split_object
@@ -109,7 +109,7 @@ def frames(reply: IO[bytes]) -> Iterator[tuple[int, Got]]:
         data = reply.read(length) if 0 <= length <= _PIECE_BYTES else _read_large(reply, length)
         if len(data) != length:
             raise ValueError("the batch ends within an object")
-        yield status, Got(data, size, etag)
+        yield status, Got(data, _version.in_line(size, etag, head))
 
 
 def _read_large(reply: IO[bytes], length: int) -> bytes:

@@ -45,15 +45,15 @@ def download(prefix: str, folder: str | os.PathLike[str], *, progress: bool = Tr
         def save(group: list[Listed]) -> None:
             if (first := group[0]).size > MAX_UNLENT_BYTES:
                 with files.draft(first.key[base:], bar.advance) as draft:
-                    _, etag = read_into(session, Wanted(bucket, first.key), draft.sized)
-                    draft.stamp = stamp(first.modified_s, etag)
+                    _, version = read_into(session, Wanted(bucket, first.key), draft.sized)
+                    draft.stamp = stamp(version.modified_s or first.modified_s, version.etag)
                 return
             for listed, got in zip(group, _batch.read(session, [Wanted(bucket, it.key) for it in group]), strict=True):
                 if isinstance(got, ClientError):
                     raise got
                 with files.draft(listed.key[base:], bar.advance) as draft:
                     draft.write(0, got.data)
-                    draft.stamp = stamp(listed.modified_s, got.etag)
+                    draft.stamp = stamp(got.version.modified_s or listed.modified_s, got.version.etag)
 
         # These wait for the session's threads, and so cannot be among them.
         with ThreadPoolExecutor(_FILES_AT_ONCE, thread_name_prefix="nearside-download") as threads:
@@ -81,7 +81,8 @@ def _find(session: Session, bucket: str, key: str) -> tuple[int, list[Listed]]:
         if refusal or _errors.status_of(error) != 404:
             raise refusal or _errors.named(bucket, key, error) from None
         return 0, []
-    return key.rfind("/") + 1, [Listed(key, head["ContentLength"], head["ETag"], int(head["LastModified"].timestamp()))]
+    listed = Listed(key, head["ContentLength"], head.get("ETag", ""), int(head["LastModified"].timestamp()))
+    return key.rfind("/") + 1, [listed]
 
 
 def _groups(objects: list[Listed]) -> Iterator[list[Listed]]:

@@ -13,6 +13,8 @@ from pathlib import Path
 _MAX_PART_BYTES = 255
 _FOLDER = os.O_DIRECTORY | getattr(os, "O_PATH", os.O_RDONLY)
 _NO_COPY_FILE_RANGE = (errno.EXDEV, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EPERM)
+# Nothing is synced, so a file written this shortly before the host started may have lost its data to a power cut.
+_UNSYNCED_S = 600
 
 
 def name_fault(name: str) -> str | None:
@@ -36,6 +38,13 @@ def name_faults(names: Sequence[str]) -> list[str | None]:
 def stamp(modified_s: int, etag: str) -> int:
     """A file's time of modification: the object's, with nanoseconds that stand for its ETag. `nearside get` agrees."""
     return max(modified_s, 0) * 10**9 + zlib.crc32(etag.strip('"').encode()) % 10**9
+
+
+def _booted_s() -> int:
+    """0 if it is not known."""
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        return int(Path("/proc/stat").read_text().partition("\nbtime ")[2].split()[0])
+    return 0
 
 
 class Draft:
@@ -82,6 +91,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
         self._descriptor = os.open(path, _FOLDER)
+        self._booted_s = _booted_s()
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -89,7 +99,8 @@ class Folder:
     def holds(self, name: str, size: int, stamp: int) -> bool:
         with contextlib.suppress(OSError), self._above(name, makes=False) as (folder, last):
             found = os.stat(last, dir_fd=folder, follow_symlinks=False)
-            return stat.S_ISREG(found.st_mode) and (found.st_size, found.st_mtime_ns) == (size, stamp)
+            is_sound = stat.S_ISREG(found.st_mode) and not 0 < self._booted_s - found.st_ctime <= _UNSYNCED_S
+            return is_sound and (found.st_size, found.st_mtime_ns) == (size, stamp)
         return False
 
     @contextlib.contextmanager

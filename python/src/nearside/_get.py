@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import botocore.exceptions
 from botocore.exceptions import ClientError
 
-from nearside import _errors
+from nearside import _errors, _version
 from nearside._session import THREADS, Session
+from nearside._version import Version
 
 # nearside's block size.
 RANGE_BYTES = 8 << 20
@@ -33,24 +34,26 @@ class Wanted(NamedTuple):
 
 class Got(NamedTuple):
     data: bytes
-    size: int
-    """Of the whole object."""
-    etag: str
+    version: Version
+
+
+def begin_get(session: Session, wanted: Wanted) -> Any:
+    """boto3's reply, whose body the caller must close."""
+    given = {"Bucket": wanted.bucket, "Key": wanted.key, "Range": wanted.range, "IfMatch": wanted.if_match}
+    arguments: dict[str, Any] = {name: value for name, value in given.items() if value}
+    try:
+        return session.s3.get_object(**arguments)
+    except ClientError as error:
+        raise _errors.named(wanted.bucket, wanted.key, error) from None
 
 
 def get(session: Session, wanted: Wanted) -> Got:
-    given = {"Bucket": wanted.bucket, "Key": wanted.key, "Range": wanted.range, "IfMatch": wanted.if_match}
-    arguments: dict[str, Any] = {name: value for name, value in given.items() if value}
-
     def once() -> Got:
-        try:
-            reply = session.s3.get_object(**arguments)
-        except ClientError as error:
-            raise _errors.named(wanted.bucket, wanted.key, error) from None
+        reply = begin_get(session, wanted)
         with contextlib.closing(reply["Body"]) as body:
             data = body.read()
         size = reply.get("ContentRange", "").rpartition("/")[2]
-        return Got(data, int(size) if size else len(data), reply.get("ETag", ""))
+        return Got(data, _version.in_reply(int(size) if size else len(data), reply))
 
     # botocore tries a request again, but not a body that breaks off.
     for _ in range(_TRIES - 1):
@@ -63,17 +66,25 @@ def range_header(start: int, end: int) -> str:
     return f"bytes={start}-{end - 1}"
 
 
+def check_version(wanted: Wanted, expected: Version, found: Version) -> None:
+    """`If-Match` names only the ETag, and a store may ignore it."""
+    if not expected.matches(found):
+        changed = {"Code": "PreconditionFailed", "Message": "The object changed while it was being read."}
+        raise _errors.refusal(wanted.bucket, wanted.key, 412, changed)
+
+
 def get_ranges(
-    session: Session, version: Wanted, size: int, ranges: Iterable[tuple[int, int]], write: Callable[[int, bytes], None]
+    session: Session,
+    wanted: Wanted,
+    version: Version,
+    ranges: Iterable[tuple[int, int]],
+    write: Callable[[int, bytes], None],
 ) -> None:
-    """Reads side by side from the version that `if_match` names. No `write` is still running when it ends."""
+    """Reads side by side from a version with a strong ETag. No `write` is still running when it ends."""
 
     def copy(start: int, end: int) -> None:
-        got = get(session, version._replace(range=range_header(start, end)))
-        # A store may ignore the condition.
-        if got.size != size or got.etag.strip('"') != (version.if_match or "").strip('"'):
-            changed = {"Code": "PreconditionFailed", "Message": "The object changed while it was being read."}
-            raise _errors.refusal(version.bucket, version.key, 412, changed)
+        got = get(session, wanted._replace(range=range_header(start, end), if_match=version.etag))
+        check_version(wanted, version, got.version)
         if len(got.data) != end - start:
             raise botocore.exceptions.IncompleteReadError(actual_bytes=len(got.data), expected_bytes=end - start)
         write(start, got.data)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from nearside import _errors
+from nearside import _errors, _version
 from nearside._get import Got, Wanted, range_header
 from nearside._session import BROKEN, PATIENCE_S, Session
 
@@ -42,7 +42,7 @@ class Loan:
             if not any(self._line() == b"\r" for _ in range(_MAX_HEADERS)):
                 raise ValueError("the socket sent too many headers")
             self.size: int = _field(opening := self._message(), "size", int)
-            self.etag: str = _field(opening, "etag", str)
+            self.version = _version.in_line(self.size, _field(opening, "etag", str), opening)
             if not 0 < self.size < 1 << 62:
                 raise ValueError("the socket sent an impossible size")
         except BaseException:
@@ -146,7 +146,7 @@ def _first_bytes(wanted: Wanted, reply: http.client.HTTPResponse) -> Got | None:
     if reply.status != 206 or reply.length is None or reply.length > MAX_UNLENT_BYTES:
         return None
     size = int(reply.getheader("content-range", "").rpartition("/")[2])
-    return Got(reply.read(), size, reply.getheader("etag", ""))
+    return Got(reply.read(), _version.in_headers(size, reply.getheader))
 
 
 def _is_trusted(connection: socket.socket, path: Path) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import shutil
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
@@ -11,18 +12,29 @@ import fsspec
 from botocore.exceptions import ClientError
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-from nearside import _batch, _session, _socket, _transfer
+from nearside import _batch, _session, _socket, _transfer, _version
 from nearside._errors import status_of
-from nearside._get import RANGE_BYTES, Got, Wanted, get_ranges, range_header
+from nearside._get import RANGE_BYTES, Got, Wanted, check_version, get_ranges, range_header
 from nearside._mapping import Mapping
-from nearside._object import take_loan
+from nearside._object import read_into, take_loan
+from nearside._version import Version
 
 __all__ = ["NearsideFileSystem"]
 
 # A mapping brings the whole object to the node, so it waits until a reader has asked for this share of it.
 _MAPPED_FROM = 1 / 8
+_LINE_BYTES = 8 << 10
+# What libraries pass to any file system. None of it bears on where data goes, or in whose name.
+_HARMLESS_OPTIONS = (
+    *("use_listings_cache", "listings_expiry_time", "max_paths", "asynchronous", "loop", "auto_mkdir"),
+    *("block_size", "default_block_size", "cache_type", "default_cache_type", "default_fill_cache"),
+)
+_MAX_MADE_FOLDERS = 4096
 
 Info = dict[str, Any]
+
+# A store has no empty folders, so this process remembers those that it made, the latest last.
+_made_folders: dict[str, None] = {}
 
 
 def _os_error(error: ClientError, path: str) -> OSError:
@@ -53,6 +65,16 @@ class NearsideFileSystem(AbstractFileSystem):  # type: ignore[misc]
     """The endpoint and the keys are those of boto3's settings. It caches no listings."""
 
     protocol = "nearside"
+
+    def __init__(self, **options: Any) -> None:
+        # Hugging Face's datasets also passes the options of other protocols, under their names.
+        harmless = {*_HARMLESS_OPTIONS, *fsspec.available_protocols()}
+        if given := sorted(name for name, value in options.items() if value and name not in harmless):
+            raise TypeError(
+                f"nearside:// does not take {', '.join(given)}: its endpoint and keys come from boto3's settings, "
+                "such as AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_PROFILE, or from `nearside exec`"
+            )
+        super().__init__(**options)
 
     def _split(self, path: str) -> tuple[str, str]:
         bucket, _, key = self._strip_protocol(path).partition("/")
@@ -104,17 +126,40 @@ class NearsideFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return found if detail else list(found)
 
     def info(self, path: str, **kwargs: Any) -> Info:
+        return self._describe(path)[0]
+
+    def _describe(self, path: str) -> tuple[Info, Version | None]:
         path, (bucket, key), s3 = self._strip_protocol(path), self._split(path), _session.current().s3
         if key:
             with contextlib.suppress(FileNotFoundError), _as_os_errors(path):
                 head = s3.head_object(Bucket=bucket, Key=key)
-                return _file(path, head["ContentLength"], head)
-        if bucket:
+                return _file(path, head["ContentLength"], head), _version.in_reply(head["ContentLength"], head)
+        if bucket and path not in _made_folders:
             with _as_os_errors(path):
                 page = s3.list_objects_v2(Bucket=bucket, Prefix=key + "/" if key else "", MaxKeys=1)
             if key and not page.get("Contents"):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        return _folder(path)
+        return _folder(path), None
+
+    def mkdir(self, path: str, create_parents: bool = True, **kwargs: Any) -> None:
+        self.makedirs(path)
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        """Writes nothing, and makes no bucket."""
+        path = self._strip_protocol(path)
+        while "/" in path:
+            _made_folders.pop(path, None)
+            _made_folders[path] = None
+            path = path.rpartition("/")[0]
+        if len(_made_folders) > _MAX_MADE_FOLDERS:
+            for oldest in list(_made_folders)[:-_MAX_MADE_FOLDERS]:
+                _made_folders.pop(oldest, None)
+
+    def rmdir(self, path: str) -> None:
+        if (path := self._strip_protocol(path)) in _made_folders:
+            for made in list(_made_folders):
+                if f"{made}/".startswith(f"{path}/"):
+                    _made_folders.pop(made, None)
 
     def exists(self, path: str, **kwargs: Any) -> bool:
         """fsspec's own would take an outage for a missing checkpoint."""
@@ -176,9 +221,14 @@ class NearsideFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return Wanted(bucket, key, range_header(start, end)) if start < end else None
 
     def _open(self, path: str, mode: str = "rb", block_size: int | None = None, **kwargs: Any) -> AbstractBufferedFile:
-        if mode not in ("rb", "wb"):
-            raise NotImplementedError(f"an object can be read or replaced, and not opened with {mode!r}")
-        return (_Reader if mode == "rb" else _Writer)(self, path, block_size, **kwargs)
+        if mode not in ("rb", "wb", "ab"):
+            raise NotImplementedError(f"an object can be read, replaced or appended to, and not opened with {mode!r}")
+        if mode == "rb":
+            return _Reader(self, path, block_size, self._describe(path), **kwargs)
+        file = _Writer(self, path, block_size, **kwargs)
+        if mode == "ab":
+            file.copy_existing()
+        return file
 
     def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
         if self.info(path1)["type"] == "file":
@@ -191,28 +241,49 @@ class NearsideFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if key:
             with _as_os_errors(path):
                 _session.current().s3.delete_object(Bucket=bucket, Key=key)
+        self.rmdir(path)
 
 
 class _Reader(AbstractBufferedFile):  # type: ignore[misc]
     """One version. It is read by ranges at first, and from a mapping once that is worth having."""
 
-    def __init__(self, fs: NearsideFileSystem, path: str, block_size: int | None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        fs: NearsideFileSystem,
+        path: str,
+        block_size: int | None,
+        found: tuple[Info, Version | None],
+        **kwargs: Any,
+    ) -> None:
+        self._details, version = found
+        if version is None:
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        self._version = version
+        self._wanted = Wanted(*fs._object(path), if_match=version.etag if version.has_strong_etag else None)
         self._view: memoryview | None = None
+        # By the caller, and so without what is read ahead.
         self._asked_bytes = 0
         self._may_map = True
         super().__init__(fs, path, "rb", block_size, **kwargs)
-        if self.details["type"] != "file":
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-        self._version = Wanted(*fs._object(path), if_match=self.details["ETag"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.fs, self.path, self.blocksize, self.loc)
+        return _reopen, (self.fs, self.path, self.blocksize, (self.details, self._version), self.loc)
 
     def read(self, length: int | None = -1) -> bytes:
-        if self._view is None:
-            data: bytes = super().read(length)
-            return data
-        return bytes(self._advance(self._view, self.size if length is None or length < 0 else length))
+        left = max(self.size - self.loc, 0)
+        length = left if length is None or length < 0 else min(length, left)
+        if self._view is not None:
+            return bytes(self._advance(self._view, length))
+        self._asked_bytes += length
+        data: bytes = super().read(length)
+        return data
+
+    def readuntil(self, char: bytes = b"\n", blocks: int | None = None) -> bytes:
+        """It reads beyond the line's end and steps back, which does not count as asked for."""
+        before = self._asked_bytes
+        line: bytes = super().readuntil(char, blocks or _LINE_BYTES)
+        self._asked_bytes = before + len(line)
+        return line
 
     def readinto(self, buffer: Any) -> int:
         target = memoryview(buffer).cast("B")
@@ -234,35 +305,40 @@ class _Reader(AbstractBufferedFile):  # type: ignore[misc]
         session, end = _session.current(), min(end, self.size)
         if start >= end:
             return b""
-        self._asked_bytes += end - start
+        is_worth_mapping = self._asked_bytes >= self.size * _MAPPED_FROM and self.size > _socket.MAX_UNLENT_BYTES
         with _as_os_errors(self.path):
-            if self._may_map and self._asked_bytes >= self.size * _MAPPED_FROM and self.size > _socket.MAX_UNLENT_BYTES:
+            if self._view is None and not self._version.has_strong_etag:
+                mapping, version = read_into(session, self._wanted, Mapping)
+                check_version(self._wanted, self._version, version)
+                self._view = mapping.view
+            elif self._view is None and self._may_map and is_worth_mapping:
                 self._may_map = False
                 self._view = self._map(session)
             if self._view is not None:
                 return bytes(self._view[start:end])
             if end - start <= RANGE_BYTES:
-                (got,) = _batch.read(session, [self._version._replace(range=range_header(start, end))])
+                (got,) = _batch.read(session, [self._wanted._replace(range=range_header(start, end))])
                 if isinstance(got, ClientError):
                     raise got
-                if (got.size, got.etag) != (self.size, self._version.if_match):
-                    raise OSError(errno.EIO, "the object changed while it was being read", self.path)
+                check_version(self._wanted, self._version, got.version)
                 return got.data
             parts: dict[int, bytes] = {}
-            get_ranges(session, self._version, self.size, [(start, end)], parts.__setitem__)
+            get_ranges(session, self._wanted, self._version, [(start, end)], parts.__setitem__)
             return b"".join(parts[offset] for offset in sorted(parts))
 
     def _map(self, session: _session.Session) -> memoryview | None:
         """Only if all of it is lent, as the rest would take this process's own memory."""
-        loan = _socket.borrow(session, self._version)
+        loan = _socket.borrow(session, self._wanted)
         if not isinstance(loan, _socket.Loan):
             return None
         mapping, missing = take_loan(loan, Mapping)
-        return None if missing or (loan.size, loan.etag) != (self.size, self._version.if_match) else mapping.view
+        return None if missing or not self._version.matches(loan.version) else mapping.view
 
 
-def _reopen(fs: NearsideFileSystem, path: str, block_size: int, position: int) -> AbstractBufferedFile:
-    file = fs.open(path, block_size=block_size)
+def _reopen(
+    fs: NearsideFileSystem, path: str, block_size: int, found: tuple[Info, Version], position: int
+) -> AbstractBufferedFile:
+    file = _Reader(fs, path, block_size, found)
     file.seek(position)
     return file
 
@@ -281,6 +357,16 @@ class _Writer(AbstractBufferedFile):  # type: ignore[misc]
         if kind is not None:
             self.discard()
         self.close()
+
+    def copy_existing(self) -> None:
+        """A store cannot append, so the object is written anew."""
+        with self._discarded_on_failure():
+            try:
+                existing = self.fs.open(self.path, "rb")
+            except FileNotFoundError:
+                return
+            with existing:
+                shutil.copyfileobj(existing, self, RANGE_BYTES)
 
     def _upload_chunk(self, final: bool = False) -> None:
         with self._discarded_on_failure():
@@ -313,6 +399,10 @@ class _Writer(AbstractBufferedFile):  # type: ignore[misc]
         try:
             with _as_os_errors(self.path):
                 yield
+        except PermissionError as error:
+            self.discard()
+            # Lightning swallows a `PermissionError`, and would train on without its checkpoint.
+            raise OSError(errno.EIO, f"the write was refused: {error.strerror}", self.path) from error
         except BaseException:
             self.discard()
             raise
