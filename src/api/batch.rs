@@ -19,6 +19,7 @@ use crate::origin::Origin;
 use crate::read::Reader;
 use crate::read::prefix_prefetch::PrefixPrefetcher;
 use crate::s3::batch::{self, Batch, ObjectHead, Wanted};
+use crate::s3::loan::date_and_version_id;
 use crate::s3::{ByteStream, HeadersExt, S3Error, check_length, collect, headers, parse_content_range, xml};
 use crate::telemetry::metrics::rule::RuleMeters;
 use crate::telemetry::trace;
@@ -119,11 +120,14 @@ impl Reads {
         let (reply, body) = observer.end(response).into_parts();
         let length = body.exact_len().or(reply.headers.number(header::CONTENT_LENGTH)).unwrap_or(0);
         let range = reply.headers.text(header::CONTENT_RANGE).and_then(parse_content_range);
+        let (last_modified, version_id) = date_and_version_id(&reply.headers);
         let head = ObjectHead {
             status: reply.status.as_u16(),
             length,
             size: reply.status.is_success().then(|| range.map_or(length, |(_, size)| size)),
             etag: reply.headers.text(header::ETAG),
+            last_modified,
+            version_id,
             source: reply.headers.text(headers::CACHE_SOURCE),
         };
         Ok((Frame::new(&head, length, body, charge)?, trace::rule()))

@@ -1,14 +1,27 @@
 //! Who may hold descriptors of blocks, and how many.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 
+use nix::errno::Errno;
+use nix::sys::socket::{getsockopt, sockopt};
 use parking_lot::Mutex;
-use tokio::net::unix::UCred;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::net::UnixStream;
 
 use crate::cache::loan::Loan;
 
 const MAX_CONNECTIONS: usize = 16_384;
+/// A block counts for each connection that holds it, as each loan takes memory. A user may have half of them.
+const MAX_LOANS: usize = 1 << 20;
+
+/// The process that made a connection.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub user: u32,
+    may_borrow: bool,
+}
 
 pub struct Borrowers {
     max_connections: usize,
@@ -20,6 +33,7 @@ pub struct Borrowers {
 #[derive(Default)]
 struct Held {
     connections: usize,
+    loans: usize,
     bytes: u64,
     /// How often the user holds each file, which counts once.
     files: HashMap<usize, usize>,
@@ -38,37 +52,56 @@ impl Borrowers {
         Arc::new(Self { max_connections, cache_bytes, lends_to_root, users: Mutex::default() })
     }
 
-    /// `None` if this process is to get bytes.
-    pub fn admit(self: &Arc<Self>, peer: &UCred) -> Option<Arc<Borrower>> {
+    /// To be called at the accept: by the time of a request, the process's number may be another's.
+    pub fn peer_of(&self, stream: &UnixStream) -> io::Result<Peer> {
+        let peer = stream.peer_cred()?;
         // These two can open a descriptor anew for writing, which a container must not gain by it.
         let could_write = [0, rustix::process::geteuid().as_raw()].contains(&peer.uid());
-        if could_write && !self.lends_to_root && !is_in_own_namespace(peer) {
-            return None;
-        }
+        let is_beside_node = || peer.pid().is_some_and(is_in_own_namespace) && keeps_its_number(stream);
+        Ok(Peer { user: peer.uid(), may_borrow: !could_write || self.lends_to_root || is_beside_node() })
+    }
+
+    /// `None` if this process is to get bytes.
+    pub fn admit(self: &Arc<Self>, Peer { user, may_borrow }: Peer) -> Option<Arc<Borrower>> {
         let mut users = self.users.lock();
         let open: usize = users.values().map(|held| held.connections).sum();
-        let own = users.get(&peer.uid()).map_or(0, |held| held.connections);
-        (open < self.max_connections && own < self.max_connections / 2).then(|| {
-            users.entry(peer.uid()).or_default().connections += 1;
-            Arc::new(Borrower { all: self.clone(), user: peer.uid(), loans: Mutex::default() })
+        let own = users.get(&user).map_or(0, |held| held.connections);
+        (may_borrow && open < self.max_connections && own < self.max_connections / 2).then(|| {
+            users.entry(user).or_default().connections += 1;
+            Arc::new(Borrower { all: self.clone(), user, loans: Mutex::default() })
         })
     }
 }
 
 /// Whether the process is shown to be in the node's PID namespace. In one below, it has a second number.
-fn is_in_own_namespace(peer: &UCred) -> bool {
+fn is_in_own_namespace(pid: i32) -> bool {
     let depth = |process: &str| {
         let status = std::fs::read(format!("/proc/{process}/status")).ok()?;
         let status = String::from_utf8_lossy(&status);
         Some(status.lines().find_map(|line| line.strip_prefix("NSpid:"))?.split_whitespace().count())
     };
     // Where /proc is another namespace's, its numbers are not the socket's.
-    depth("self") == Some(1) && peer.pid().filter(|pid| *pid > 0).and_then(|pid| depth(&pid.to_string())) == Some(1)
+    depth("self") == Some(1) && pid > 0 && depth(&pid.to_string()) == Some(1)
+}
+
+/// Whether the process that connected still runs, so that what was just read under its number is about it.
+fn keeps_its_number(stream: &UnixStream) -> bool {
+    match getsockopt(stream, sockopt::PeerPidfd) {
+        Ok(process) => poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec::default())) == Ok(0),
+        // Before Linux 6.5 there is only the number.
+        Err(error) => error == Errno::ENOPROTOOPT,
+    }
 }
 
 impl Borrower {
     pub fn has_room(&self, cost: u64) -> bool {
-        self.has_room_in(&self.all.users.lock(), cost)
+        let users = self.all.users.lock();
+        self.has_room_in(&users, cost) && self.may_have_another(&users)
+    }
+
+    fn may_have_another(&self, users: &HashMap<u32, Held>) -> bool {
+        let all: usize = users.values().map(|held| held.loans).sum();
+        all < MAX_LOANS && users.get(&self.user).is_none_or(|held| held.loans < MAX_LOANS / 2)
     }
 
     /// A user may hold half of the cache, and all users three quarters.
@@ -81,6 +114,9 @@ impl Borrower {
     /// False if there is no room for it.
     pub fn keep(&self, loan: Loan) -> bool {
         let mut users = self.all.users.lock();
+        if !self.may_have_another(&users) {
+            return false;
+        }
         let has_room = self.has_room_in(&users, loan.cost());
         let held = users.entry(self.user).or_default();
         if !held.files.contains_key(&loan.id()) {
@@ -90,6 +126,7 @@ impl Borrower {
             held.bytes += loan.cost();
         }
         *held.files.entry(loan.id()).or_default() += 1;
+        held.loans += 1;
         self.loans.lock().push(loan);
         true
     }
@@ -107,6 +144,7 @@ impl Drop for Borrower {
                 held.bytes -= loan.cost();
             }
         }
+        held.loans -= self.loans.get_mut().len();
         held.connections -= 1;
         if held.connections == 0 {
             users.remove(&self.user);

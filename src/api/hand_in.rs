@@ -19,12 +19,11 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use rustix::net::SendFlags;
-use tokio::net::unix::UCred;
 use tokio::net::{UnixListener, UnixStream};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::api::Proxy;
-use crate::api::borrowers::Borrowers;
+use crate::api::borrowers::{Borrowers, Peer};
 use crate::api::lend::{self, Lending};
 use crate::auth::document;
 use crate::auth::sessions::Sender;
@@ -95,10 +94,10 @@ pub fn listen(
                 tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
-            let Ok(peer) = stream.peer_cred() else { continue };
+            let Ok(peer) = borrowers.peer_of(&stream) else { continue };
             users.retain(|_, entry| Arc::strong_count(entry) > 1);
             let open: usize = users.values().map(|entry| Arc::strong_count(entry) - 1).sum();
-            let entry = users.entry(peer.uid()).or_default();
+            let entry = users.entry(peer.user).or_default();
             if open < MAX_CONNECTIONS && Arc::strong_count(entry) <= MAX_CONNECTIONS_PER_USER {
                 let (held, serving) =
                     (entry.clone(), serve(stream, peer, s3_address, proxy.clone(), borrowers.clone()));
@@ -160,7 +159,7 @@ fn bind(path: &Path) -> anyhow::Result<UnixListener> {
 
 async fn serve(
     stream: UnixStream,
-    peer: UCred,
+    peer: Peer,
     s3_address: SocketAddr,
     proxy: Arc<Proxy>,
     borrowers: Arc<Borrowers>,
@@ -169,11 +168,11 @@ async fn serve(
         (&proxy, &borrowers, &Arc::<Connection>::default(), &Mutex::new(None));
     let service = service_fn(|request: Request<Incoming>| async move {
         let mut response = if lend::is_asked(&request) {
-            let (response, lent) = lend::answer(proxy, (borrowers, &peer), request.map(drop), connection).await;
+            let (response, lent) = lend::answer(proxy, (borrowers, peer), request.map(drop), connection).await;
             *lending.lock() = lent;
             response
         } else {
-            let outcome = take(proxy, request.into_body(), connection, async move { Sender::User(peer.uid()) }).await;
+            let outcome = take(proxy, request.into_body(), connection, async move { Sender::User(peer.user) }).await;
             outcome.unwrap_or_else(|error| error_response(&error, |element| element))
         };
         response.headers_mut().set(LISTEN_HEADER, s3_address.to_string());

@@ -7,8 +7,6 @@ use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -18,9 +16,8 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown
 use serde::Serialize;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
-use tokio::net::unix::UCred;
 
-use crate::api::borrowers::{Borrower, Borrowers};
+use crate::api::borrowers::{Borrower, Borrowers, Peer};
 use crate::api::observe::{RequestObserver, note_wait};
 use crate::api::{Proxy, control};
 use crate::auth::S3Request;
@@ -39,8 +36,6 @@ const SEND_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Lending {
     object: Lendable,
     borrower: Arc<Borrower>,
-    /// The other blocks would most likely fare no better, and the client's own GET will learn why.
-    has_failed: AtomicBool,
 }
 
 pub fn is_asked<B>(request: &Request<B>) -> bool {
@@ -50,7 +45,7 @@ pub fn is_asked<B>(request: &Request<B>) -> bool {
 
 pub async fn answer(
     proxy: &Proxy,
-    (borrowers, peer): (&Arc<Borrowers>, &UCred),
+    (borrowers, peer): (&Arc<Borrowers>, Peer),
     request: Request<()>,
     connection: &Connection,
 ) -> (Response<Body>, Option<Lending>) {
@@ -71,7 +66,7 @@ pub async fn answer(
     headers.remove(header::CONTENT_RANGE);
     headers.set(header::CONNECTION, "upgrade");
     headers.set(header::UPGRADE, loan::PROTOCOL);
-    (response, Some(Lending { object, borrower, has_failed: false.into() }))
+    (response, Some(Lending { object, borrower }))
 }
 
 async fn read(
@@ -125,21 +120,21 @@ impl Lending {
 
     async fn send_blocks(self: &Arc<Self>, stream: &UnixStream) -> io::Result<()> {
         let info = &self.object.info;
-        send(stream, &Opening { size: info.size, etag: info.etag.to_string() }, None).await?;
+        send(stream, &Opening::of(info.size, &info.headers()), None).await?;
         let lending = self.clone();
         let started = self.object.blocks().map(move |block| frames::start(lending.clone().lend(block)));
         let mut pieces = stream::iter(started).buffered(BLOCKS_AT_ONCE).boxed();
         while let Some(piece) = pieces.next().await {
             let (length, file) = piece.map_err(io::Error::other)?;
+            let file = file.filter(|_| !self.object.is_refused());
             send(stream, &Piece { length, lent: file.is_some() }, file.as_ref()).await?;
         }
         Ok(())
     }
 
     async fn lend(self: Arc<Self>, block: Block) -> Result<(u64, Option<File>), S3Error> {
-        let may_fetch = !self.has_failed.load(Relaxed) && self.borrower.has_room(block.cost());
+        let may_fetch = self.borrower.has_room(block.cost());
         let Some((file, loan, status)) = self.object.lend(block, may_fetch).await else {
-            self.has_failed.store(true, Relaxed);
             return Ok((block.len(), None));
         };
         let file = self.borrower.keep(loan).then_some(file);

@@ -126,6 +126,8 @@ pub struct EvictionOrder {
     pub spooled: u64,
     /// The listed blocks that are lent. See `loan.rs`.
     pub lent: HashMap<BlockKey, Arc<Tier>>,
+    /// What the lent blocks that will go back to the window cost.
+    pub lent_from_window: u64,
     /// The space of evicted segments whose files are still there. It does not count as used.
     pub reclaiming: u64,
     /// What the packed objects of each tier cost. An object's tier may differ from its segment's.
@@ -138,7 +140,7 @@ pub struct EvictionOrder {
 impl EvictionOrder {
     pub fn new(capacity: u64) -> Self {
         let (lent, packed, queues, ghosts) = Default::default();
-        Self { capacity, reserved: 0, spooled: 0, reclaiming: 0, lent, packed, queues, ghosts }
+        Self { capacity, reserved: 0, spooled: 0, reclaiming: 0, lent, lent_from_window: 0, packed, queues, ghosts }
     }
 
     fn queue(&self, tier: Tier) -> &Queue {
@@ -238,7 +240,9 @@ impl EvictionOrder {
         if priority == Priority::Wanted {
             return Some(if candidate_stats.last_use < oldest_stats.last_use { candidate } else { oldest });
         }
-        if self.queue(Tier::Window).bytes + self.reserved <= self.window_capacity() {
+        // Else each block that a loan takes out of the window would cost the main part one. Half is left to readers.
+        let lent = self.lent_from_window.min(self.window_capacity() / 2);
+        if self.queue(Tier::Window).bytes + self.reserved + lent <= self.window_capacity() {
             return Some(oldest);
         }
         if candidate_stats.earlier[1] > oldest_stats.last_use || now.saturating_sub(oldest_stats.last_use) > LONG_IDLE {

@@ -248,27 +248,42 @@ impl Index {
         })
     }
 
-    /// Gives the token that all loans of the block's file share, and whether this is the first of them.
+    /// Pins the block's file. Gives the token that all its loans share, and whether this is the first of them.
     pub fn begin_loan(&self, block: &Block) -> Option<(Arc<Tier>, bool)> {
-        let mut order = self.order.lock();
-        let stats = self.stats(&Unit::File(block.key)).filter(|_| self.file_at(&block.key) == Some(*block))?;
-        let token = order.lent.entry(block.key).or_insert_with(|| Arc::new(stats.tier));
-        let is_first = Arc::strong_count(token) == 1;
-        Some((token.clone(), is_first))
+        self.change(|order| {
+            let unit = Unit::File(block.key);
+            let stats = self.stats(&unit).filter(|_| self.file_at(&block.key) == Some(*block))?;
+            let is_first = !order.lent.contains_key(&block.key);
+            if is_first && stats.tier != Tier::Pinned {
+                order.lent_from_window += if stats.tier == Tier::Window { block.cost() } else { 0 };
+                order.transfer(unit, &stats, order.tier_for(Priority::Pinned, stats.cost), self);
+            }
+            Some((order.lent.entry(block.key).or_insert_with(|| Arc::new(stats.tier)).clone(), is_first))
+        })
     }
 
-    /// After a file's last loan, says whether it is still listed. Tokens are made and dropped only under the lock.
-    pub fn end_loan(&self, block: &Block, token: Arc<Tier>) -> Option<bool> {
+    /// True for a file's last loan, which puts it back in its earlier part unless it `stays_pinned`. Tokens are made and
+    /// dropped only under the lock.
+    pub fn end_loan(&self, block: &Block, token: Arc<Tier>, stays_pinned: impl FnOnce() -> bool) -> bool {
         self.change(move |order| {
             let is_listed = order.lent.get(&block.key).is_some_and(|listed| Arc::ptr_eq(listed, &token));
-            let is_last = Arc::strong_count(&token) == 1 + usize::from(is_listed);
+            let (is_last, before) = (Arc::strong_count(&token) == 1 + usize::from(is_listed), *token);
             drop(token);
-            if is_last && is_listed {
-                order.lent.remove(&block.key);
-            } else if is_last {
-                order.spooled -= block.cost();
+            if !is_last {
+                return false;
             }
-            is_last.then_some(is_listed)
+            order.lent_from_window -= if before == Tier::Window { block.cost() } else { 0 };
+            if !is_listed {
+                order.spooled -= block.cost();
+                return true;
+            }
+            order.lent.remove(&block.key);
+            // By its place, as `rename` may have given the file another version.
+            let unit = Unit::File(block.key);
+            if let Some(stats) = self.stats(&unit).filter(|stats| stats.tier == Tier::Pinned && !stays_pinned()) {
+                order.transfer(unit, &stats, before.min(Tier::Main), self);
+            }
+            true
         })
     }
 
@@ -352,6 +367,40 @@ mod tests {
         let (index, mut random) = setup();
         let rates: Vec<_> = (0..8).map(|_| epoch(&index, 0..2 * ROOM, Priority::IfReused, &mut random)).collect();
         assert!(rates[1..].iter().all(|rate| *rate >= 44), "{rates:?}");
+    }
+
+    #[test]
+    fn epochs_by_loan_keep_the_main_part_too() {
+        let (index, mut random) = setup();
+        let mut blocks: Vec<_> = (0..2 * ROOM).map(block).collect();
+        for pass in 0..4 {
+            random.shuffle(&mut blocks);
+            let mut hits = 0;
+            for object in blocks.chunks(10) {
+                let mut loans = Vec::new();
+                for block in object {
+                    if index.touch(block).is_some() {
+                        hits += 1;
+                    } else {
+                        index.reserve(block.cost(), Priority::IfReused).unwrap();
+                        index.insert(*block, Priority::IfReused, block.cost());
+                    }
+                    loans.push((block, index.begin_loan(block).unwrap().0));
+                }
+                assert!(loans.into_iter().all(|(block, token)| index.end_loan(block, token, || false)));
+            }
+            assert!(pass == 0 || hits * 100 / blocks.len() >= 35, "{hits} in pass {pass}");
+        }
+    }
+
+    #[test]
+    fn a_lent_block_that_was_renamed_goes_back_to_its_part() {
+        let (index, lent) = (setup().0, block(0));
+        let tier = || index.stats(&Unit::File(lent.key)).unwrap().tier;
+        index.insert(lent, Priority::IfReused, 0);
+        let (token, _) = index.begin_loan(&lent).unwrap();
+        assert!(index.rename(&lent, Version([1; 16])) && tier() == Tier::Pinned);
+        assert!(index.end_loan(&lent, token, || false) && tier() == Tier::Window);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::cache::Cache;
 use crate::cache::block::{Block, MAX_PACKED_BYTES};
-use crate::cache::eviction::{Priority, Tier};
+use crate::cache::eviction::Tier;
 use crate::cache::volume::Volume;
 use crate::s3::loan::MAX_UNLENT_BYTES;
 use crate::telemetry::metrics;
@@ -33,7 +33,6 @@ impl Cache {
         let (volume, (token, is_first)) = self.healthy_volumes().find_map(begin)?;
         if is_first {
             metrics::CACHE_LENT_BYTES.add(block.cost() as i64);
-            volume.index.transfer(block, &[Tier::Spare, Tier::Window, Tier::Main], Priority::Pinned);
         }
         let loan = Loan { cache: self.clone(), volume: volume.clone(), block: *block, token: Some(token) };
         if let Err(error) = volume.find(block).await?.segment(0..block.len()).await {
@@ -60,12 +59,8 @@ impl Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         let Some(token) = self.token.take() else { return };
-        let (index, before) = (&self.volume.index, *token);
-        let Some(is_listed) = index.end_loan(&self.block, token) else { return };
-        metrics::CACHE_LENT_BYTES.add(-(self.block.cost() as i64));
-        if is_listed && !self.cache.pins.covers(&self.block.key) {
-            let priority = if before == Tier::Spare { Priority::Spare } else { Priority::Wanted };
-            index.transfer(&self.block, &[Tier::Pinned], priority);
+        if self.volume.index.end_loan(&self.block, token, || self.cache.pins.covers(&self.block.key)) {
+            metrics::CACHE_LENT_BYTES.add(-(self.block.cost() as i64));
         }
     }
 }

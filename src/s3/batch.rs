@@ -73,6 +73,9 @@ pub struct ObjectHead<'a> {
     /// Of the whole object.
     pub size: Option<u64>,
     pub etag: Option<&'a str>,
+    /// In Unix seconds.
+    pub last_modified: Option<u64>,
+    pub version_id: Option<&'a str>,
     pub source: Option<&'a str>,
 }
 

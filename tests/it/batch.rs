@@ -69,6 +69,7 @@ async fn each_object_gets_the_answer_of_its_own_get() -> Result<()> {
             assert_eq!(head["status"], alone.status, "{wanted}");
             if alone.status < 300 {
                 assert!(body == alone.body && head["etag"] == alone.etag(), "{wanted}: {head}");
+                assert_eq!(head["last_modified"].is_u64(), alone.header("last-modified").is_some(), "{head}");
                 assert!(wanted["key"] != "large" || head["size"] == BLOCK + 5, "{head}");
             } else {
                 assert_eq!(Reply { body, ..alone.clone() }.element("Code")?, alone.element("Code")?);

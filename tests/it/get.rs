@@ -115,6 +115,8 @@ async fn a_refusal_or_a_kill_leaves_no_file_and_a_change_no_mixed_one() -> Resul
     rig.store.set_user(User::new(&keys("alice")).allow(&[Action::List], "data"));
     let complaint = get(&rig, "alice", "s3://data/private/").await?.unwrap_err();
     assert!(complaint.contains("private/k") && complaint.contains("403 AccessDenied"), "{complaint}");
+    let complaint = get(&rig, "alice", "s3://data/private/k").await?.unwrap_err();
+    assert!(complaint.contains("answered 403"), "{complaint}");
 
     for is_killed in [true, false] {
         let gate = Gate::default();

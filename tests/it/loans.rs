@@ -67,6 +67,7 @@ impl Opened {
         assert_eq!(self.status, 101, "{}", String::from_utf8_lossy(&self.body[..self.body.len().min(400)]));
         let lines: Vec<Value> = serde_json::Deserializer::from_slice(&self.body).into_iter().flatten().collect();
         assert!(lines[0]["size"] == data.len() && lines.len() == 1 + data.len().div_ceil(BLOCK), "{lines:?}");
+        assert!(lines[0]["last_modified"].is_u64(), "{lines:?}");
         let mut files = self.files.iter();
         for (line, block) in lines[1..].iter().zip(data.chunks(BLOCK)) {
             assert_eq!(line["length"], block.len());
@@ -135,6 +136,17 @@ async fn a_refused_caller_gets_no_descriptor_and_no_byte() -> Result<()> {
             open(&rig.node, other).await?.is_bytes(400);
         }
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn nothing_is_lent_after_the_origin_has_refused_a_block() -> Result<()> {
+    let rig = Rig::set_up(with_socket).await?;
+    let data = rig.put("data/k", 2 * BLOCK + 5);
+    rig.store.fail(9, Fault::Error(403, "AccessDenied"), |request| {
+        request.header("range").is_some_and(|range| range.starts_with("bytes=8388608-"))
+    });
+    assert_eq!(open(&rig.node, rig.via.get("data/k")).await?.lent(&data)[1..], [false; 2]);
     Ok(())
 }
 

@@ -60,7 +60,7 @@ async fn prepare(
     arguments: &Arguments,
     command: &mut Command,
 ) -> Result<(Arc<Node>, Option<tempfile::TempDir>), NodeError> {
-    let node = Node::find(arguments).await?;
+    let node = Node::find(&arguments.endpoint, arguments.socket.as_deref(), arguments.ca_file.as_deref()).await?;
     let region = standard_region(None).await.unwrap_or_else(|| "us-east-1".to_owned());
     let source = Source { node: node.clone(), proxy: arguments.proxy(), region: region.clone() };
     let served = match source.load().await {
@@ -75,6 +75,10 @@ async fn prepare(
     };
     let address = node.clone().address_for_job(arguments.relay).await?;
     environment::aim_at_node(command, address, &arguments.endpoint, &region);
+    for (variable, path) in [("NEARSIDE_SOCKET", &arguments.socket), ("NEARSIDE_CA_FILE", &arguments.ca_file)] {
+        // The job may change its working directory.
+        command.envs(path.iter().map(|path| (variable, std::path::absolute(path).unwrap_or_else(|_| path.clone()))));
+    }
     let folder = served.map(|served| environment::use_served_keys(command, &served)).transpose();
     Ok((node, folder.context("cannot write the job's settings to a temporary folder; set TMPDIR")?))
 }

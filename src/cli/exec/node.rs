@@ -13,7 +13,6 @@ use tokio::sync::{Semaphore, SetOnce};
 
 use crate::api::hand_in::{self, DEFAULT_PORT, DEFAULT_SOCKET};
 use crate::auth::document;
-use crate::cli::exec::arguments::Arguments;
 use crate::cli::exec::channel::{Answer, Channel};
 use crate::cli::exec::trust::is_own_user;
 use crate::config::{Address, Endpoint};
@@ -53,18 +52,21 @@ pub struct Node {
 }
 
 impl Node {
-    pub async fn find(arguments: &Arguments) -> Result<Arc<Self>, NodeError> {
-        let endpoint = &arguments.endpoint;
+    pub async fn find(
+        endpoint: &Endpoint,
+        socket: Option<&Path>,
+        ca_file: Option<&Path>,
+    ) -> Result<Arc<Self>, NodeError> {
         let s3 = match endpoint.tls {
-            true => Channel::Tls(endpoint.clone(), Box::new(connector(arguments.ca_file.as_deref(), true)?)),
+            true => Channel::Tls(endpoint.clone(), Box::new(connector(ca_file, true)?)),
             false => Channel::Plain(resolve(endpoint).await.map_err(NodeError::Unavailable)?),
         };
         let port = probe(&s3).await?;
         let default = Channel::Socket(DEFAULT_SOCKET.into());
         // Both ends must agree on loopback: a relay on either host makes a connection look like it to that end.
         let takes_keys = port.status == StatusCode::NO_CONTENT;
-        let socket = match (&arguments.socket, &s3) {
-            (Some(named), _) => Some(Channel::Socket(named.clone())),
+        let socket = match (socket, &s3) {
+            (Some(named), _) => Some(Channel::Socket(named.to_owned())),
             (None, Channel::Tls(..)) if takes_keys => None,
             (None, Channel::Plain(address))
                 if takes_keys && is_loopback(address) && port.user.is_some_and(is_own_user) =>

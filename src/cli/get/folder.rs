@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crc_fast::CrcAlgorithm;
@@ -13,6 +14,12 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+/// Nothing is synced, so a file written this shortly before the host started may have lost its data to a power cut.
+const UNSYNCED_SECONDS: u64 = 600;
+/// In Unix seconds.
+static BOOTED: LazyLock<Option<u64>> = LazyLock::new(|| {
+    std::fs::read_to_string("/proc/stat").ok()?.lines().find_map(|line| line.strip_prefix("btime ")?.parse().ok())
+});
 
 /// A file's time of modification: the object's, with nanoseconds that stand for its ETag. The Python package agrees.
 #[derive(Clone, Copy)]
@@ -51,6 +58,7 @@ impl Folder {
             && FileType::from_raw_mode(found.st_mode) == FileType::RegularFile
             && found.st_size as u64 == size
             && Duration::new(found.st_mtime as u64, found.st_mtime_nsec as _) == stamp
+            && !BOOTED.is_some_and(|at| (at.saturating_sub(UNSYNCED_SECONDS)..at).contains(&(found.st_ctime as u64)))
         {
             return Ok(None);
         }

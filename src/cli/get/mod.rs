@@ -14,6 +14,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::access;
 use crate::api::hand_in::{DEFAULT_PORT, DEFAULT_SOCKET};
+use crate::cli::exec::node::{Node, NodeError};
 use crate::cli::get::folder::Folder;
 use crate::cli::get::object::Getter;
 use crate::cli::get::socket::Socket;
@@ -46,12 +47,30 @@ pub struct Arguments {
     ca_file: Option<PathBuf>,
 }
 
-pub async fn run(Arguments { prefix, folder, endpoint, socket, ca_file }: Arguments) -> anyhow::Result<()> {
-    let endpoint = Some(endpoint.map_or_else(usual_endpoint, Ok)?);
+pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
+    if let Some(named) = arguments.endpoint.clone().map(Ok).or_else(endpoint_in_variables) {
+        return copy(named?, arguments).await;
+    }
+    // Nobody has named this port, and any user may listen there. It would get a session token, and fill the folder.
+    let endpoint = Endpoint { tls: false, authority: format!("127.0.0.1:{DEFAULT_PORT}") };
+    let node = match Node::find(&endpoint, Some(&arguments.socket), None).await {
+        Ok(node) => node,
+        Err(NodeError::Refused(cause) | NodeError::Unavailable(cause) | NodeError::OriginSilent(cause)) => {
+            anyhow::bail!("{cause:#}; to use another node or a store, name it in --endpoint")
+        }
+    };
+    tokio::select! {
+        copied = copy(endpoint, arguments) => copied,
+        cause = node.until_port_is_taken() => Err(anyhow!(cause)),
+    }
+}
+
+async fn copy(endpoint: Endpoint, Arguments { prefix, folder, socket, ca_file, .. }: Arguments) -> anyhow::Result<()> {
+    let endpoint = Some(endpoint);
     let origin = Arc::new(Origin::new(&config::Origin { endpoint, ca_file, ..Default::default() }).await?);
     origin.node.current().await.map_err(|_| anyhow!("cannot load your AWS credentials"))?;
     let client = S3Client::as_node(&origin);
-    let (base, objects) = find(&client, &prefix).await.with_context(|| format!("cannot list {prefix}"))?;
+    let (base, objects) = find(&client, &prefix).await.with_context(|| format!("cannot look up {prefix}"))?;
     anyhow::ensure!(!objects.is_empty(), "there is no object at or under {prefix}");
 
     let (mut failures, mut wanted) = (Vec::new(), Vec::new());
@@ -97,11 +116,10 @@ pub async fn run(Arguments { prefix, folder, endpoint, socket, ca_file }: Argume
     if others.is_empty() { failure } else { failure.with_context(|| format!("{} failures; the first", failures.len())) }
 }
 
-fn usual_endpoint() -> anyhow::Result<Endpoint> {
+fn endpoint_in_variables() -> Option<anyhow::Result<Endpoint>> {
     let set = |name| Some((name, std::env::var(name).ok().filter(|url| !url.is_empty())?));
-    let named = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"].into_iter().find_map(set);
-    let (name, url) = named.unwrap_or_else(|| ("the endpoint", format!("http://127.0.0.1:{DEFAULT_PORT}")));
-    url.parse().map_err(|cause| anyhow!("{name}: {cause}"))
+    let (name, url) = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"].into_iter().find_map(set)?;
+    Some(url.parse().map_err(|cause| anyhow!("{name}: {cause}")))
 }
 
 /// The objects, and how much of each key is left out of its file's name.
@@ -112,7 +130,9 @@ async fn find(client: &S3Client, Prefix { bucket, key }: &Prefix) -> anyhow::Res
     // A caller may be allowed to read an object and not to list.
     if !is_folder
         && !listed.as_ref().is_ok_and(|objects| !objects.is_empty())
-        && let Ok(Some(head)) = client.head(&Target::object(bucket, key)).await
+        // If both fail, the listing's error says more, as a HEAD's has no body.
+        && let Some(head) =
+            client.head(&Target::object(bucket, key)).await.or_else(|error| if listed.is_ok() { Err(error) } else { Ok(None) })?
     {
         let object = Listed {
             key: key.clone(),

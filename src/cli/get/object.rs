@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, bail, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -15,7 +16,7 @@ use crate::cli::get::folder::{Folder, Stamp};
 use crate::cli::get::socket::{Rest, Socket};
 use crate::origin::{ClientError, OriginRequest, S3Client};
 use crate::s3::loan::{MAX_UNLENT_BYTES, Opening};
-use crate::s3::{HeadersExt, Listed, Reply, Target, collect, parse_content_range, range_header, range_in, same_etag};
+use crate::s3::{HeadersExt, Listed, Reply, Target, collect, parse_content_range, range_header, range_in};
 
 const RANGES_AT_ONCE: usize = 8;
 const MAX_STARTS: usize = 3;
@@ -42,7 +43,7 @@ impl Getter {
             return Ok(None);
         };
         let (object, mut starts) = (Target::object(&self.bucket, &listed.key), 1);
-        let Opening { size, etag } = loop {
+        let Opening { size, etag, last_modified, .. } = loop {
             // A version after the one that was listed may be empty, and then has no range.
             let is_ranged = starts == 1 && listed.size > BLOCK_BYTES;
             match self.fetch(&object, listed.size > MAX_UNLENT_BYTES, is_ranged, &draft.file).await {
@@ -50,7 +51,8 @@ impl Getter {
                 fetched => break fetched?,
             }
         };
-        block_in_place(|| draft.publish(size, Stamp::new(listed.modified, &etag)))?;
+        let modified = last_modified.and_then(|seconds| UNIX_EPOCH.checked_add(Duration::from_secs(seconds)));
+        block_in_place(|| draft.publish(size, Stamp::new(modified.unwrap_or(listed.modified), &etag)))?;
         Ok(Some(size))
     }
 
@@ -64,11 +66,7 @@ impl Getter {
             Some(rest) => rest,
             None => self.begin(object, is_ranged, to).await?,
         };
-        let blocks = |range: Range<u64>| {
-            let end = range.end;
-            range.step_by(BLOCK_BYTES as usize).map(move |start| start..end.min(start.saturating_add(BLOCK_BYTES)))
-        };
-        let gets = stream::iter(ranges.into_iter().flat_map(blocks).collect::<Vec<_>>());
+        let gets = stream::iter(ranges.into_iter().flat_map(blocks));
         gets.map(Ok)
             .try_for_each_concurrent(RANGES_AT_ONCE, |range| self.get_range(object, &version, range, to))
             .await?;
@@ -76,17 +74,20 @@ impl Getter {
     }
 
     async fn begin(&self, object: &Target, is_ranged: bool, to: &File) -> anyhow::Result<Rest> {
-        let mut request = OriginRequest::new(Method::GET, object);
-        if is_ranged {
-            request = request.with_header(header::RANGE, range_header(&(0..BLOCK_BYTES)));
+        let unranged = OriginRequest::new(Method::GET, object);
+        let ranged = is_ranged.then(|| unranged.clone().with_header(header::RANGE, range_header(&(0..BLOCK_BYTES))));
+        let mut reply = self.get(ranged.as_ref().unwrap_or(&unranged)).await?;
+        // Only one reply is then sure to be of one version.
+        if reply.status() == StatusCode::PARTIAL_CONTENT && !Opening::of(0, reply.headers()).has_strong_etag() {
+            drop(reply);
+            reply = self.get(&unranged).await?;
         }
-        let reply = self.get(&request).await?;
-        let etag = reply.headers().text(header::ETAG).unwrap_or_default().to_owned();
+        let version = Opening::of(0, reply.headers());
         let whole = reply.headers().text(header::CONTENT_RANGE).and_then(parse_content_range);
         ensure!(whole.as_ref().is_none_or(|(range, _)| range.start == 0), "the store sent another range");
         let written = self.write(reply, 0, to).await?;
         let size = whole.map_or(written, |(_, size)| size);
-        Ok(Rest { version: Opening { size, etag }, ranges: std::iter::once(written..size).collect() })
+        Ok(Rest { version: Opening { size, ..version }, ranges: std::iter::once(written..size).collect() })
     }
 
     async fn get_range(&self, object: &Target, version: &Opening, range: Range<u64>, to: &File) -> anyhow::Result<()> {
@@ -94,8 +95,7 @@ impl Getter {
         let reply = self.get(&request.with_header(header::IF_MATCH, &version.etag)).await?;
         // A store may ignore the condition.
         let size = reply.headers().text(header::CONTENT_RANGE).and_then(parse_content_range).map(|(_, size)| size);
-        let is_same = reply.headers().text(header::ETAG).is_some_and(|etag| same_etag(etag, &version.etag));
-        ensure!(is_same && size.is_none_or(|size| size == version.size), Changed);
+        ensure!(version.matches(&Opening::of(size.unwrap_or(version.size), reply.headers())), Changed);
         ensure!(range_in(reply.status(), reply.headers()).as_ref() == Some(&range), "the store sent another range");
         ensure!(self.write(reply, range.start, to).await? == range.end, "the store's reply broke off");
         Ok(())
@@ -124,4 +124,9 @@ impl Getter {
         }
         Ok(offset)
     }
+}
+
+fn blocks(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let end = range.end;
+    range.step_by(BLOCK_BYTES as usize).map(move |start| start..end.min(start.saturating_add(BLOCK_BYTES)))
 }
