@@ -350,10 +350,14 @@ async fn another_node_lists_all_parts_or_none_and_finishes_what_a_lost_home_left
     let (via, other) = (nodes[0].client("admin"), nodes[1].client("admin"));
     let upload = Upload::of(&via, "data/k", small.clone()).await?;
     let orphan = Upload::of(&via, "data/orphan", small.clone()).await?.by(&other, "data/orphan");
+    let listed = Upload::of(&via, "data/listed", small.clone()).await?;
     site.near.fail_always(FULL, saves_upload);
-    unstageable_part(&upload, 2, small.clone()).await?.is(200);
-    let upload = upload.by(&other, "data/k");
-    assert_eq!(upload.request(Method::GET).await?.elements("PartNumber"), ["1", "2"]);
+    for upload in [&upload, &listed] {
+        unstageable_part(upload, 2, small.clone()).await?.is(200);
+    }
+    // From this answer on, the other node knows of that hand-over.
+    let (upload, listed) = (upload.by(&other, "data/k"), listed.by(&other, "data/listed"));
+    assert_eq!(listed.request(Method::GET).await?.elements("PartNumber"), ["1", "2"]);
 
     nodes[0].process.kill()?;
     site.near.clear_faults();
