@@ -33,6 +33,22 @@ fn bytes_of(number: u64) -> Bytes {
     pattern(number, [KIB, 40 * KIB][number as usize % 2])
 }
 
+/// Enough to tell a cut body from a damaged one and from another object's.
+fn described(reply: &Reply, key: &Key) -> String {
+    let likeness = |number: &u64| {
+        let bytes = bytes_of(*number);
+        format!("{} of {}", bytes.iter().zip(&reply.body).filter(|(a, b)| a == b).count(), bytes.len())
+    };
+    let (start, alike) =
+        (reply.body.slice(..reply.body.len().min(64)), key.writes.iter().map(likeness).collect::<Vec<_>>());
+    format!(
+        "{} {:?} with {} bytes from {start:?}; alike in its writes: {alike:?}",
+        reply.status,
+        reply.headers,
+        reply.body.len()
+    )
+}
+
 pub struct DataSet {
     round: u64,
     keys: Mutex<Vec<Key>>,
@@ -106,7 +122,7 @@ impl DataSet {
         let (key, path, mut history) = (self.keys.lock()[index].clone(), self.path(index), self.history.lock());
         let must_be_latest = index % NODES == node && !key.is_in_doubt && history.wrecked.is_none();
         match key.writes.iter().rev().position(|number| reply.body == bytes_of(*number)) {
-            None => history.wrong(format!("a wrong byte: {path} at node {node} gave {}", reply.status)),
+            None => history.wrong(format!("a wrong byte: {path} at node {node} gave {}", described(&reply, &key))),
             Some(1..) if must_be_latest => history.wrong(format!("a stale answer: {path} at its writer {node}")),
             Some(_) => history.count("reads under a shared answer's rule"),
         }
