@@ -9,7 +9,7 @@ pub const BLOCK_BYTES: u64 = 8 << 20;
 const SLICE_BYTES: u64 = 256 << 10;
 /// Whole objects up to this size lie in segments, as do records.
 pub const MAX_PACKED_BYTES: u64 = 1 << 20;
-/// Up to this size, one write from memory is cheaper than `sendfile` and its checks.
+/// Up to this size, one write from memory is cheaper than `splice` and its checks.
 pub(super) const SMALL_BYTES: u64 = 32 << 10;
 const SLICE_FLAG: u32 = 1 << 31;
 /// The place of an object's record, which is far beyond its last block.

@@ -1,4 +1,4 @@
-//! A file whose bytes are checked as they come off the disk, and may then leave by `sendfile`.
+//! A file whose bytes are checked as they come off the disk, and may then leave by `splice`.
 
 use std::fs::File;
 use std::io;
@@ -14,6 +14,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::disk::engine::{Disk, SCRATCH_BYTES};
 use crate::disk::pages;
+use crate::disk::pipe::Pages;
 use crate::disk::trailer::{CHUNK_BYTES, Trailer, checksum, trailer_len};
 use crate::disk::trust::TrustedFile;
 
@@ -148,6 +149,14 @@ impl CheckedFile {
         self.check_read(whole.start, &buffer, stamp).ok().map(|()| buffer)
     }
 
+    /// Checks `range` again, if that takes no wait for the disk.
+    fn check_resident(&self, range: &Range<u64>) -> bool {
+        let (whole, stamp) = (self.whole_chunks(range), self.source.stamp());
+        self.starts_of(&whole).for_each(|start| self.source.mark(start, false));
+        let bytes = self.source.read_resident(self.base + whole.start..self.base + whole.end);
+        bytes.is_some_and(|bytes| self.check_read(whole.start, &bytes, stamp).is_ok())
+    }
+
     async fn check(&self, part: Range<u64>) -> Result<(), FileError> {
         if self.is_trusted(&part) {
             return Ok(());
@@ -218,15 +227,17 @@ impl Span {
         (self.range.end - self.range.start) as usize
     }
 
-    /// The file and the offset from which to `sendfile` all but the first `sent` bytes. `None` if the pages have left
-    /// the page cache or the file has changed; then use `read`.
-    pub fn resident(&mut self, sent: usize) -> Option<(&File, u64)> {
-        let rest = self.range.start + sent as u64..self.range.end;
-        let now = Instant::now();
+    /// Checked pages with up to `limit` bytes after the first `sent`. `None` if they have left the page cache or the file
+    /// has changed; then use `read`.
+    pub fn pages(&mut self, sent: usize, limit: usize) -> Option<Pages> {
+        let (file, start, now) = (&self.file, self.range.start + sent as u64, Instant::now());
         if now - self.trusted_at > SPAN_TRUST {
-            self.trusted_at = self.file.is_trusted(&rest).then_some(now)?;
+            self.trusted_at = file.is_trusted(&(start..self.range.end)).then_some(now)?;
         }
-        Some((&self.file.source.file, self.file.base + rest.start))
+        let pages = Pages::take(&file.source.file, file.base + start, limit)?;
+        let taken = start..start + pages.len as u64;
+        // The kernel may have dropped some since the last look, and they came back for this thread or for another.
+        ((pages.were_resident && file.is_marked(&taken)) || file.check_resident(&taken)).then_some(pages)
     }
 
     /// The length and the stored checksums of the whole chunks that directly follow the first `sent` bytes, if any do.

@@ -1,6 +1,6 @@
 //! A checked file's bytes as one entry among many in a larger file.
 //!
-//! An entry that leaves by `sendfile` must share no page with another, whose read would bring that page in unchecked.
+//! An entry that leaves by `splice` must share no page with another, whose read would bring that page in unchecked.
 
 use std::io;
 use std::ops::Range;
@@ -72,7 +72,7 @@ impl Entry {
         decode(bytes, self.len)
     }
 
-    /// The checked data. Only for an entry that never leaves by `sendfile`.
+    /// The checked data. Only for an entry that never leaves by `splice`.
     pub async fn read(&self, label: &[u8]) -> Result<Bytes, FileError> {
         let len = (self.end() - self.offset) as usize;
         self.own_data(self.source.disk.read(&self.source.file, self.offset, vec![0; len], len).await?, label)

@@ -8,6 +8,7 @@ pub mod folder;
 pub mod health;
 pub mod label;
 pub mod pages;
+pub mod pipe;
 pub mod pool;
 pub mod ring;
 pub mod trailer;

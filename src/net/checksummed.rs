@@ -4,7 +4,7 @@
 //! record: length (u32) | !length (u32) | CRC-32C of each 64 KiB (u32) | data        (little-endian)
 //! ```
 //!
-//! The chunks are those of a stored file, so whole chunks can leave by `sendfile` under the checksums stored with them.
+//! The chunks are those of a stored file, so whole chunks can leave by `splice` under the checksums stored with them.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};

@@ -1,6 +1,7 @@
-//! A client's socket, which sends the spans behind placeholders with `sendfile`, and notes how the client keeps up.
+//! A client's socket, which sends the spans behind placeholders with `splice`, and notes how the client keeps up.
 
 use std::io::{self, IoSlice};
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,7 +15,7 @@ use rustix::net::{SendAncillaryBuffer, SendFlags};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::disk::{CHUNK_BYTES, FileError};
+use crate::disk::{CHUNK_BYTES, FileError, Span};
 use crate::net::activity::Phase;
 use crate::net::connection::Connection;
 use crate::net::memory_budget;
@@ -22,7 +23,7 @@ use crate::net::response_body::placeholder_offset;
 use crate::net::transport::Transport;
 use crate::telemetry::metrics;
 
-/// How much of a span is read at a time where `sendfile` cannot be used.
+/// How much of a span is read at a time where `splice` cannot be used.
 const COPY_BYTES: usize = 256 << 10;
 /// The same among many streams, as each one that stalls keeps what was read for it.
 const CROWDED_COPY_BYTES: usize = 64 << 10;
@@ -147,11 +148,8 @@ impl Socket {
             };
             if direct > 0 {
                 let stream = self.transport.tcp();
-                // First the wait, so that the look at the page cache is fresh.
-                ready!(stream.poll_write_ready(context))?;
-                if let Some((file, offset)) = span.resident(sent) {
-                    let send = || rustix::fs::sendfile(stream, file, Some(&mut { offset }), direct);
-                    let count = ready!(poll_raw_write(stream, context, send))?;
+                let count = ready!(poll_raw_write(stream, context, || splice(span, sent, direct, stream)))?;
+                if count > 0 {
                     metrics::SENDFILE_BYTES.inc_by(count as u64);
                     if let Transport::Checksummed(stream) = &mut self.transport {
                         stream.note_sent(count);
@@ -178,6 +176,25 @@ impl Socket {
     }
 }
 
+/// Sends up to `len` bytes after the first `sent`, until the socket is full. 0 if the next ones have to be copied.
+fn splice(span: &mut Span, sent: usize, len: usize, stream: &TcpStream) -> rustix::io::Result<usize> {
+    let mut count = 0;
+    while count < len
+        && let Some(pages) = span.pages(sent + count, len - count)
+    {
+        let end = count + pages.len;
+        match pages.send(stream.as_fd(), end == len) {
+            Ok(more) => count += more,
+            Err(error) if count == 0 => return Err(error),
+            Err(_) => {}
+        }
+        if count < end {
+            break;
+        }
+    }
+    Ok(count)
+}
+
 fn poll_send(
     stream: &TcpStream,
     context: &mut Context<'_>,
@@ -192,7 +209,7 @@ fn poll_send(
 fn poll_raw_write(
     stream: &TcpStream,
     context: &mut Context<'_>,
-    write: impl Fn() -> rustix::io::Result<usize>,
+    mut write: impl FnMut() -> rustix::io::Result<usize>,
 ) -> Poll<io::Result<usize>> {
     loop {
         ready!(stream.poll_write_ready(context))?;

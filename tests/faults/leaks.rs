@@ -34,14 +34,19 @@ pub async fn check_at_rest(world: World, at_start: usize) -> Result<()> {
     given_back.with_context(|| format!("a leak: node {SURVIVOR} holds {:?}", held()))
 }
 
-/// What the node has open, but for the one descriptor that it may keep for each file of its cache.
+/// What the node has open, but for the one descriptor that it may keep for each file of its cache, and its pipes.
 pub fn descriptors(node: &Node) -> Result<Vec<PathBuf>> {
     let is_cached = |file: &PathBuf| file.iter().any(|folder| folder == "blocks" || folder == "segments");
     let mut allowed: Vec<_> = node.files().into_iter().filter(is_cached).collect();
     // One that is being appended to may be open for its readers too.
     allowed.extend(allowed.clone().into_iter().filter(|file| file.extension().is_some_and(|it| it == "data")));
+    let open = node.process.open_files()?;
+    let is_for_sending = |file: &&PathBuf| file.to_string_lossy().starts_with("pipe:") || *file == "/dev/null";
+    // The standard streams, both ends of a pipe for each thread that sends, and where those are emptied.
+    let most = 3 + 2 * std::thread::available_parallelism()?.get() + 1;
+    allowed.extend(open.iter().filter(is_for_sending).take(most).cloned());
     let mut take = |file: &PathBuf| allowed.iter().position(|it| it == file).map(|at| allowed.swap_remove(at));
-    Ok(node.process.open_files()?.into_iter().filter(|file| take(file).is_none()).collect())
+    Ok(open.into_iter().filter(|file| take(file).is_none()).collect())
 }
 
 /// The caches fill throughout a run of a minute, which adds 20 to 40 %. In a long run they are full after a quarter.

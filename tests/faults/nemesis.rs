@@ -18,8 +18,8 @@ use crate::world::{NODES, THROUGH, World, users_at};
 pub const SURVIVOR: usize = 0;
 /// Longer than a node takes to give up on a cache disk.
 const LONG: Duration = Duration::from_millis(5500);
-/// Longer than a node trusts pages that it has seen in the page cache. `docs/semantics.md` states that window.
-const PAGE_TRUST: Duration = Duration::from_millis(150);
+/// In one strike, so that some fall between a node's look at the page cache and its sending.
+const CACHE_FLIPS: u32 = 10;
 /// So that a breaker opens within the shortest strike.
 const STAGE_DEADLINE_MS: u64 = 150;
 
@@ -180,13 +180,11 @@ impl Nemesis {
                 machine.node.process.signal(Signal::CONT)?;
             }
             CacheRot | StageRot => {
-                machine.node.process.signal(Signal::STOP)?;
-                sleep(PAGE_TRUST).await;
-                tokio::task::block_in_place(|| {
-                    machine.disk.flip_bits(if kind == CacheRot { "cache" } else { "state" })
-                })?;
-                machine.node.process.signal(Signal::CONT)?;
-                sleep(length).await;
+                let (folder, times) = if kind == CacheRot { ("cache", CACHE_FLIPS) } else { ("state", 1) };
+                for _ in 0..times {
+                    tokio::task::block_in_place(|| machine.disk.flip_bits(folder))?;
+                    sleep(length / times).await;
+                }
             }
             Partition => {
                 world.network.isolate(Some(node));

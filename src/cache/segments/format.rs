@@ -37,7 +37,7 @@ impl Line<'_> {
         self.offset.into()..u64::from(self.offset) + stored_size(self.len.into(), ID_BYTES)
     }
 
-    /// Whether its bytes never leave by `sendfile`, and so may be overwritten.
+    /// Whether its bytes never leave by `splice`, and so may be overwritten.
     pub fn is_small(&self) -> bool {
         u64::from(self.len) <= SMALL_BYTES
     }
