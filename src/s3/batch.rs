@@ -54,6 +54,10 @@ impl Batch {
                 let fault = format!("a control character or over {MAX_FIELD_BYTES} bytes");
                 return Err(invalid(format!("has {fault} in the range, if_match or version_id at index {index}")));
             }
+            // They become headers.
+            if [range, if_match].into_iter().flatten().any(|field| !field.is_ascii()) {
+                return Err(invalid(format!("has a range or if_match that is not ASCII at index {index}")));
+            }
         }
         Ok(batch)
     }

@@ -107,7 +107,7 @@ async fn a_refused_caller_gets_no_byte_and_each_object_is_logged() -> Result<()>
 async fn a_batch_that_is_not_understood_is_refused_whole() -> Result<()> {
     let rig = Rig::start().await?;
     let odd = [json!({ "key": "" }), json!({ "key": "k", "if_none_match": "*" }), json!({ "key": "k", "range": "\n" })];
-    for object in odd {
+    for object in odd.into_iter().chain([json!({ "key": "k", "if_match": "“etag”" })]) {
         request(&rig.via, [object]).await?.is_error(400, "InvalidRequest");
     }
     request(&rig.via, vec![named("data/k"); 1001]).await?.is_error(400, "InvalidRequest");

@@ -40,8 +40,7 @@ async fn after_evict_a_record_counts_only_once_the_origin_has_confirmed_it() -> 
     let pool = lone_node(DATA_SET).await?;
     let (node, via, objects) = (&pool.nodes[0], pool.via(0), pool.put_many("data/kept/", 2, KIB));
     via.get(&objects[0].0).await?.holds(&objects[0].1);
-    let has_record = || node.files().iter().any(|file| file.iter().any(|part| part == "records"));
-    until("the record is stored", async || Ok(has_record())).await?;
+    until("the record is stored", async || Ok(!node.records().is_empty())).await?;
     pool.settle().await?;
     pool.store.put(&objects[0].0, "changed");
     via.get(&objects[0].0).await?.holds(&objects[0].1);
