@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import botocore.exceptions
 from botocore.exceptions import ClientError
@@ -12,6 +12,8 @@ from botocore.exceptions import ClientError
 from nearside import _errors, _version
 from nearside._session import THREADS, Session
 from nearside._version import Version
+
+_T = TypeVar("_T")
 
 # nearside's block size.
 RANGE_BYTES = 8 << 20
@@ -47,6 +49,14 @@ def begin_get(session: Session, wanted: Wanted) -> Any:
         raise _errors.named(wanted.bucket, wanted.key, error) from None
 
 
+def retry_broken_body(once: Callable[[], _T]) -> _T:
+    """botocore tries a request again, but not a body that breaks off."""
+    for _ in range(_TRIES - 1):
+        with contextlib.suppress(*_BROKEN_BODY):
+            return once()
+    return once()
+
+
 def get(session: Session, wanted: Wanted) -> Got:
     def once() -> Got:
         reply = begin_get(session, wanted)
@@ -55,11 +65,7 @@ def get(session: Session, wanted: Wanted) -> Got:
         size = reply.get("ContentRange", "").rpartition("/")[2]
         return Got(data, _version.in_reply(int(size) if size else len(data), reply))
 
-    # botocore tries a request again, but not a body that breaks off.
-    for _ in range(_TRIES - 1):
-        with contextlib.suppress(*_BROKEN_BODY):
-            return once()
-    return once()
+    return retry_broken_body(once)
 
 
 def range_header(start: int, end: int) -> str:

@@ -10,6 +10,7 @@ import boto3
 import botocore.exceptions
 from botocore.config import Config
 
+from nearside._get import RANGE_BYTES, retry_broken_body
 from nearside._url import split
 
 if TYPE_CHECKING:
@@ -22,14 +23,6 @@ _FIRST_PART_BYTES = 16 << 20
 _PARTS_PER_DOUBLING = 2000
 # A smaller file waits in memory and is sent in one request.
 _SMALL_BYTES = 1 << 20
-# nearside's block size.
-_RANGE_BYTES = 8 << 20
-_RANGE_TRIES = 3
-_BROKEN_BODY = (
-    botocore.exceptions.IncompleteReadError,
-    botocore.exceptions.ReadTimeoutError,
-    botocore.exceptions.ResponseStreamingError,
-)
 
 
 class Folder:
@@ -169,7 +162,7 @@ class Download(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
             return 0
-        offset = self._position % _RANGE_BYTES
+        offset = self._position % RANGE_BYTES
         try:
             data = self._range_at(self._position - offset)
         except Exception as error:
@@ -186,7 +179,7 @@ class Download(io.RawIOBase):
         super().close()
 
     def _range_at(self, first: int) -> bytes:
-        for start in range(first, self._size, _RANGE_BYTES)[:_THREADS]:
+        for start in range(first, self._size, RANGE_BYTES)[:_THREADS]:
             if start not in self._ranges:
                 self._ranges[start] = self._folder.threads.submit(self._fetch, start)
             self._ranges.move_to_end(start)
@@ -199,7 +192,7 @@ class Download(io.RawIOBase):
             self._ranges.popitem(last=False)[1].cancel()
 
     def _fetch(self, start: int) -> bytes:
-        end = min(start + _RANGE_BYTES, self._size)
+        end = min(start + RANGE_BYTES, self._size)
 
         def get() -> bytes:
             data = self._folder.s3.get_object(**self._object, Range=f"bytes={start}-{end - 1}")["Body"].read()
@@ -207,8 +200,4 @@ class Download(io.RawIOBase):
                 raise botocore.exceptions.IncompleteReadError(actual_bytes=len(data), expected_bytes=end - start)
             return data
 
-        # botocore tries a request again, but not a body that breaks off.
-        for _ in range(_RANGE_TRIES - 1):
-            with contextlib.suppress(*_BROKEN_BODY):
-                return get()
-        return get()
+        return retry_broken_body(get)
