@@ -8,8 +8,10 @@ use std::sync::Arc;
 
 use crate::cache::Cache;
 use crate::cache::block::{Block, MAX_PACKED_BYTES};
+use crate::cache::data::Data;
 use crate::cache::eviction::Tier;
 use crate::cache::volume::Volume;
+use crate::disk::Reading;
 use crate::s3::loan::MAX_UNLENT_BYTES;
 use crate::telemetry::metrics;
 
@@ -22,6 +24,8 @@ pub struct Loan {
     block: Block,
     /// Shared by all loans of one file, with the part of the cache that it was in before them.
     token: Option<Arc<Tier>>,
+    /// The borrower may bring a dropped page back unchecked, which must not reach others.
+    reading: Option<Reading>,
 }
 
 impl Cache {
@@ -34,11 +38,14 @@ impl Cache {
         if is_first {
             metrics::CACHE_LENT_BYTES.add(block.cost() as i64);
         }
-        let loan = Loan { cache: self.clone(), volume: volume.clone(), block: *block, token: Some(token) };
-        if let Err(error) = volume.find(block).await?.segment(0..block.len()).await {
+        let mut loan =
+            Loan { cache: self.clone(), volume: volume.clone(), block: *block, token: Some(token), reading: None };
+        let Data::File(file) = volume.find(block).await? else { return None };
+        if let Err(error) = file.span(0..block.len()).await {
             volume.reject(block, &error).await;
             return None;
         }
+        loan.reading = Some(file.share());
         // The node's own descriptor may be open for writing.
         let path = volume.path_of(block);
         Some((volume.disk.run(move || File::open(path)).await.ok()?, loan))

@@ -13,8 +13,9 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::disk::engine::{Disk, SCRATCH_BYTES};
+use crate::disk::marks::Reading;
 use crate::disk::pages;
-use crate::disk::pipe::Pages;
+use crate::disk::pipe::{PIPE_BYTES, Pages};
 use crate::disk::trailer::{CHUNK_BYTES, Trailer, checksum, trailer_len};
 use crate::disk::trust::TrustedFile;
 
@@ -84,12 +85,15 @@ impl CheckedFile {
             })
             .await?;
         let trailer_len = trailer_len(len, file_len).ok_or(FileError::Damaged("its length is wrong"))?;
-        let bytes = disk.read(&file, len, vec![0; trailer_len], trailer_len).await?;
+        let source = TrustedFile::new(disk, file, len, CHUNK_BYTES);
+        // The trailer shares a page with the last chunk.
+        let reading = Arc::new(source.marks.begin_read(len / CHUNK_BYTES * CHUNK_BYTES..file_len));
+        let bytes = disk.read_holding(&source.file, len, vec![0; trailer_len], trailer_len, reading).await?;
         let trailer = Trailer::decode(&bytes, file_len).map_err(FileError::Damaged)?;
         if trailer.data_len != len || !is_own(&trailer.label) {
             return Err(FileError::Damaged("it holds something else"));
         }
-        let file = Self::new(disk, file, len, trailer.sums.into_iter());
+        let file = Self::within(source, 0, len, trailer.sums.into_iter());
         file.finalize();
         Ok(file)
     }
@@ -104,6 +108,11 @@ impl CheckedFile {
 
     pub async fn sync(&self) -> io::Result<()> {
         self.source.disk.sync(&self.source.file).await
+    }
+
+    /// While the result lives, another process may read the file, so each send checks its pages anew.
+    pub fn share(&self) -> Reading {
+        self.source.marks.begin_read(self.in_source(&(0..self.len)))
     }
 
     /// Makes sure that `range`, of at most `MAX_SPAN_BYTES`, is checked and in the page cache.
@@ -143,18 +152,16 @@ impl CheckedFile {
 
     /// Saves the way to the disk's thread and back. The bytes are checked all the same.
     fn read_trusted(&self, whole: &Range<u64>) -> Option<Vec<u8>> {
-        let stamp = self.source.stamp();
-        (whole.end - whole.start <= SCRATCH_BYTES as u64 && self.is_trusted(whole)).then_some(())?;
-        let buffer = self.source.read_resident(self.base + whole.start..self.base + whole.end)?;
-        self.check_read(whole.start, &buffer, stamp).ok().map(|()| buffer)
+        (whole.end - whole.start <= SCRATCH_BYTES as u64 && self.is_trusted(whole))
+            .then(|| self.read_resident(whole))?
     }
 
-    /// Checks `range` again, if that takes no wait for the disk.
-    fn check_resident(&self, range: &Range<u64>) -> bool {
-        let (whole, stamp) = (self.whole_chunks(range), self.source.stamp());
-        self.starts_of(&whole).for_each(|start| self.source.mark(start, false));
-        let bytes = self.source.read_resident(self.base + whole.start..self.base + whole.end);
-        bytes.is_some_and(|bytes| self.check_read(whole.start, &bytes, stamp).is_ok())
+    /// Reads and checks the chunks that `range` touches, if that takes no wait for the disk.
+    fn read_resident(&self, range: &Range<u64>) -> Option<Vec<u8>> {
+        let (chunks, stamp) = (self.in_source(range), self.source.stamp());
+        let reading = self.source.marks.begin_read(chunks.clone());
+        let bytes = self.source.read_resident(chunks)?;
+        self.check_read(&reading, self.whole_chunks(range).start, &bytes, stamp).ok().map(|()| bytes)
     }
 
     async fn check(&self, part: Range<u64>) -> Result<(), FileError> {
@@ -167,28 +174,25 @@ impl CheckedFile {
     }
 
     async fn read_and_check(&self, whole: &Range<u64>, buffer: Vec<u8>) -> Result<Vec<u8>, FileError> {
-        let (source, len) = (&self.source, (whole.end - whole.start) as usize);
-        // The read makes the pages resident before they are checked, and nobody may trust them in between.
-        self.starts_of(whole).for_each(|start| source.mark(start, false));
-        let stamp = source.stamp();
-        let buffer = source.disk.read(&source.file, self.base + whole.start, buffer, len).await?;
-        self.check_read(whole.start, &buffer[..len], stamp)?;
+        let stamp = self.source.stamp();
+        let (buffer, reading) = self.source.read(self.in_source(whole), buffer).await?;
+        self.check_read(&reading, whole.start, &buffer[..(whole.end - whole.start) as usize], stamp)?;
         Ok(buffer)
     }
 
-    /// `bytes` are whole chunks from `start`, read while the file had this stamp.
-    pub(super) fn check_read(&self, start: u64, bytes: &[u8], stamp: u64) -> Result<(), FileError> {
-        let whole = start..start + bytes.len() as u64;
-        let chunks = self.sums_of(&whole).iter().zip(bytes.chunks(CHUNK_BYTES as usize));
-        for (start, (sum, bytes)) in self.starts_of(&whole).zip(chunks) {
-            if checksum(bytes) != sum.load(SeqCst) && !crate::faults::is_on("mutant_no_checksum") {
-                return Err(FileError::Damaged("its data fails its checksum"));
-            }
-            self.source.mark(start, self.source.stamp() == stamp);
+    /// `bytes` are all the chunks of `reading`, from `start`, read while the file had this stamp.
+    pub(super) fn check_read(&self, reading: &Reading, start: u64, bytes: &[u8], stamp: u64) -> Result<(), FileError> {
+        let sums = self.sums_of(&(start..start + bytes.len() as u64)).iter().map(|sum| sum.load(SeqCst));
+        if !bytes.chunks(CHUNK_BYTES as usize).map(checksum).eq(sums) && !crate::faults::is_on("mutant_no_checksum") {
+            return Err(FileError::Damaged("its data fails its checksum"));
+        }
+        if self.source.stamp() == stamp {
+            reading.note_checked();
         }
         Ok(())
     }
 
+    /// Whether a check can be saved. `Span::pages` has the last word.
     fn is_trusted(&self, range: &Range<u64>) -> bool {
         // In this order, as a check clears the marks before it brings pages in.
         self.source.is_unchanged()
@@ -197,12 +201,13 @@ impl CheckedFile {
     }
 
     fn is_marked(&self, range: &Range<u64>) -> bool {
-        self.starts_of(range).all(|start| self.source.is_marked(start))
+        self.source.marks.are_set(&self.in_source(range))
     }
 
-    /// Where the chunks that `range` touches begin in the source.
-    fn starts_of(&self, range: &Range<u64>) -> impl Iterator<Item = u64> + use<> {
-        (self.base + self.whole_chunks(range).start..self.base + range.end).step_by(CHUNK_BYTES as usize)
+    /// Where the chunks that `range` touches lie in the source.
+    fn in_source(&self, range: &Range<u64>) -> Range<u64> {
+        let whole = self.whole_chunks(range);
+        self.base + whole.start..self.base + whole.end
     }
 
     fn whole_chunks(&self, range: &Range<u64>) -> Range<u64> {
@@ -234,10 +239,17 @@ impl Span {
         if now - self.trusted_at > SPAN_TRUST {
             self.trusted_at = file.is_trusted(&(start..self.range.end)).then_some(now)?;
         }
+        let (marks, limit) = (&file.source.marks, limit.min(PIPE_BYTES));
+        let reading = marks.begin_read(file.in_source(&(start..start + limit as u64)));
         let pages = Pages::take(&file.source.file, file.base + start, limit)?;
-        let taken = start..start + pages.len as u64;
+        if pages.were_resident {
+            reading.note_resident();
+        }
+        drop(reading);
         // The kernel may have dropped some since the last look, and they came back for this thread or for another.
-        ((pages.were_resident && file.is_marked(&taken)) || file.check_resident(&taken)).then_some(pages)
+        let taken = start..start + pages.len as u64;
+        let is_trusted = pages.were_resident && marks.vouch_for(&file.in_source(&taken));
+        (is_trusted || file.read_resident(&taken).is_some()).then_some(pages)
     }
 
     /// The length and the stored checksums of the whole chunks that directly follow the first `sent` bytes, if any do.
@@ -254,5 +266,32 @@ impl Span {
     pub async fn read(self, sent: usize, limit: usize) -> Result<Bytes, FileError> {
         let start = self.range.start + sent as u64;
         self.file.read(start..self.range.end.min(start / CHUNK_BYTES * CHUNK_BYTES + limit as u64)).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+    use crate::disk::{CheckedWriter, Engine};
+
+    /// The file is not sealed, so its ctime does not give the damage away, as with a page from a bad disk.
+    #[tokio::test]
+    async fn a_damaged_page_that_another_reader_has_brought_in_is_never_sent() {
+        let (dir, len) = (tempfile::tempdir().unwrap(), 100_000);
+        let disk = Disk::start(dir.path(), &Engine::Threads(None), Duration::from_secs(60)).unwrap();
+        let mut writer = CheckedWriter::create(&disk, dir.path().join("block"), len).await.unwrap();
+        writer.append(vec![vec![7; len as usize].into()]).await.unwrap();
+        let file = writer.file();
+        let mut span = file.span(0..len).await.unwrap();
+
+        let other = file.share();
+        assert!(span.pages(0, len as usize).is_some());
+        file.source.file.write_all_at(&[8], 5).unwrap();
+        assert!(span.pages(0, len as usize).is_none());
+        drop(other);
+        assert!(span.pages(0, len as usize).is_none());
+        assert!(matches!(span.read(0, len as usize).await, Err(FileError::Damaged(_))));
     }
 }

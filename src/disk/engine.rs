@@ -107,10 +107,23 @@ impl Disk {
     }
 
     /// Fills the first `len` bytes of `buffer` from `offset`.
-    pub async fn read(&self, file: &Arc<File>, offset: u64, mut buffer: Vec<u8>, len: usize) -> io::Result<Vec<u8>> {
+    pub async fn read(&self, file: &Arc<File>, offset: u64, buffer: Vec<u8>, len: usize) -> io::Result<Vec<u8>> {
+        self.read_holding(file, offset, buffer, len, ()).await
+    }
+
+    /// The same, and keeps `held` until the kernel is done, also if the caller gives up before.
+    pub(super) async fn read_holding(
+        &self,
+        file: &Arc<File>,
+        offset: u64,
+        mut buffer: Vec<u8>,
+        len: usize,
+        held: impl Clone + Send + 'static,
+    ) -> io::Result<Vec<u8>> {
         let mut filled = 0;
         while filled < len {
-            match self.act(file, offset + filled as u64, Action::Read { buffer, into: filled..len }).await? {
+            let action = Action::Read { buffer, into: filled..len };
+            match self.act(file, offset + filled as u64, action, held.clone()).await? {
                 (count @ 1.., Action::Read { buffer: returned, .. }) => (buffer, filled) = (returned, filled + count),
                 _ => return Err(io::ErrorKind::UnexpectedEof.into()),
             }
@@ -125,7 +138,7 @@ impl Disk {
         pieces.retain(|piece| !piece.is_empty());
         while !pieces.is_empty() {
             let batch = pieces.iter().take(MAX_WRITE_PIECES).cloned().collect();
-            let (mut count, _) = self.act(file, offset, Action::Write(batch)).await?;
+            let (mut count, _) = self.act(file, offset, Action::Write(batch), ()).await?;
             if count == 0 {
                 return Err(io::ErrorKind::WriteZero.into());
             }
@@ -141,7 +154,7 @@ impl Disk {
     }
 
     pub async fn sync(&self, file: &Arc<File>) -> io::Result<()> {
-        self.act(file, 0, Action::Sync).await.map(drop)
+        self.act(file, 0, Action::Sync, ()).await.map(drop)
     }
 
     /// A buffer of `SCRATCH_BYTES`, of which each disk lends a fixed number.
@@ -157,10 +170,16 @@ impl Disk {
         self.scratch.lock().push(buffer);
     }
 
-    async fn act(&self, file: &Arc<File>, offset: u64, action: Action) -> io::Result<(usize, Action)> {
+    async fn act(
+        &self,
+        file: &Arc<File>,
+        offset: u64,
+        action: Action,
+        held: impl Send + 'static,
+    ) -> io::Result<(usize, Action)> {
         self.within_deadline(|slot, reply| {
             let done = Box::new(move |result: io::Result<usize>, action| {
-                drop(slot);
+                drop((slot, held));
                 let _ = reply.send(result.map(|count| (count, action)));
             });
             let job = Job { file: file.clone(), offset, action, done };

@@ -60,14 +60,14 @@ impl Entry {
             return Err(Errno::NOSPC.into());
         }
         self.source.extend(|file| file.write_all_at(bytes, self.offset))?;
-        self.mark(0, true);
+        self.source.marks.set(&(self.offset..self.offset + self.len));
         Ok(())
     }
 
     /// The checked data and the label. It blocks.
     pub fn read_blocking(&self) -> Result<(Vec<u8>, Vec<u8>), FileError> {
         let mut bytes = vec![0; (self.end() - self.offset) as usize];
-        self.mark(0, false);
+        let _reading = self.source.marks.begin_read(self.offset..self.end());
         self.source.file.read_exact_at(&mut bytes, self.offset)?;
         decode(bytes, self.len)
     }
@@ -94,12 +94,11 @@ impl Entry {
         let start = stored.saturating_sub(SCRATCH_BYTES as u64).next_multiple_of(CHUNK_BYTES);
         let (buffer, _slot) = source.disk.borrow_scratch().await?;
         source.is_unchanged();
-        self.mark(start, false);
         let (stamp, len) = (source.stamp(), (stored - start) as usize);
-        let buffer = source.disk.read(&source.file, self.offset + start, buffer, len).await?;
+        let (buffer, reading) = source.read(self.offset + start..self.end(), buffer).await?;
         let (data, trailer) = buffer[..len].split_at((self.len - start) as usize);
         let file = self.checked_file(trailer, label)?;
-        file.check_read(start, data, stamp)?;
+        file.check_read(&reading, start, data, stamp)?;
         source.disk.return_scratch(buffer);
         Ok(file)
     }
@@ -107,7 +106,14 @@ impl Entry {
     /// The same if all of the entry is in the page cache.
     pub fn open_resident(&self, label: &[u8]) -> Option<Arc<CheckedFile>> {
         pages::are_resident(&self.source.file, &(self.offset..self.end())).then_some(())?;
-        self.checked_file(&self.source.read_resident(self.offset + self.len..self.end())?, label).ok()
+        // The trailer shares a page with the last chunk.
+        let reading = self.source.marks.begin_read(self.offset + self.len / CHUNK_BYTES * CHUNK_BYTES..self.end());
+        let (trailer, was_resident) = pages::watch(|| self.source.read_resident(self.offset + self.len..self.end()));
+        let file = self.checked_file(&trailer?, label).ok()?;
+        if was_resident {
+            reading.note_resident();
+        }
+        Some(file)
     }
 
     /// A range of its data, if that is checked and in the page cache.
@@ -122,12 +128,6 @@ impl Entry {
             return Err(FOREIGN);
         }
         Ok(CheckedFile::within(self.source.clone(), self.offset, self.len, trailer.sums.into_iter()))
-    }
-
-    /// For the chunks from `start` on.
-    fn mark(&self, start: u64, is_checked: bool) {
-        let starts = (self.offset + start..self.offset + self.len).step_by(CHUNK_BYTES as usize);
-        starts.for_each(|start| self.source.mark(start, is_checked));
     }
 }
 

@@ -28,6 +28,21 @@ pub fn are_resident(file: &File, range: &Range<u64>) -> bool {
     by_mincore(file, start, count as usize, page as usize)
 }
 
+/// Runs `read`, and says whether it certainly found all its pages in the page cache.
+pub fn watch<T>(read: impl FnOnce() -> T) -> (T, bool) {
+    let (before, result) = (waits(), read());
+    (result, before.is_some() && waits() == before)
+}
+
+/// Grows whenever this thread reads from a block device or leaves its core, one of which any read of a disk entails.
+fn waits() -> Option<libc::c_long> {
+    let mut usage = std::mem::MaybeUninit::<libc::rusage>::uninit();
+    // SAFETY: the kernel fills in all of `usage` if the call succeeds, and only then is it read.
+    let usage =
+        unsafe { (libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr()) == 0).then(|| usage.assume_init()) }?;
+    Some(usage.ru_inblock + usage.ru_nvcsw + usage.ru_nivcsw)
+}
+
 fn by_cachestat(file: &File, start: u64, len: u64) -> Option<u64> {
     let (range, mut counts) = ([start, len], [0u64; 5]);
     // SAFETY: the kernel reads two u64 from `range` and writes five to `counts`, and both outlive the call.

@@ -1,6 +1,5 @@
 //! `sendfile` in two steps, with a pipe between them, so that pages can be judged after they are taken and before they
 //! leave. The pipe holds references, and copies nothing.
-#![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::fs::File;
@@ -10,8 +9,10 @@ use std::sync::OnceLock;
 use rustix::io::Result;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 
+use crate::disk::pages;
+
 /// By default the kernel grants a user 64 MiB of pipes, which is enough for 256 threads.
-const PIPE_BYTES: usize = 256 << 10;
+pub const PIPE_BYTES: usize = 256 << 10;
 
 thread_local! {
     /// The thread's pipe, while it is empty.
@@ -54,9 +55,9 @@ impl Pages {
     /// Up to `len` bytes. `None` if there are none, or no pipe is to be had.
     pub fn take(file: &File, mut offset: u64, len: usize) -> Option<Self> {
         let pipe = IDLE.take().or_else(Pipe::new)?;
-        let before = waits()?;
-        let len = splice(file, Some(&mut offset), &pipe.writer, None, len, SpliceFlags::NONBLOCK).ok()?;
-        Some(Self { pipe: Some(pipe), len, were_resident: waits() == Some(before) }).filter(|_| len > 0)
+        let (len, were_resident) =
+            pages::watch(|| splice(file, Some(&mut offset), &pipe.writer, None, len, SpliceFlags::NONBLOCK));
+        Some(Self { pipe: Some(pipe), len: len.ok().filter(|len| *len > 0)?, were_resident })
     }
 
     pub fn send(mut self, socket: BorrowedFd<'_>, is_last: bool) -> Result<usize> {
@@ -72,15 +73,6 @@ impl Drop for Pages {
     fn drop(&mut self) {
         IDLE.set(self.pipe.take().filter(|pipe| self.len == 0 || pipe.discard(self.len).is_some()));
     }
-}
-
-/// Grows whenever this thread reads from a block device or leaves its core, one of which any read of a disk entails.
-fn waits() -> Option<libc::c_long> {
-    let mut usage = std::mem::MaybeUninit::<libc::rusage>::uninit();
-    // SAFETY: the kernel fills in all of `usage` if the call succeeds, and only then is it read.
-    let usage =
-        unsafe { (libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr()) == 0).then(|| usage.assume_init()) }?;
-    Some(usage.ru_inblock + usage.ru_nvcsw + usage.ru_nivcsw)
 }
 
 #[cfg(test)]
@@ -106,7 +98,7 @@ mod tests {
         // The thread may be preempted, which counts against the pages too.
         assert!((0..100).any(|_| Pages::take(&file, 0, 40 << 10).unwrap().were_resident));
         fadvise(&file, 0, None, Advice::DontNeed).unwrap();
-        assert!(!crate::disk::pages::are_resident(&file, &(0..40 << 10)));
+        assert!(!pages::are_resident(&file, &(0..40 << 10)));
         assert!(!Pages::take(&file, 0, 40 << 10).unwrap().were_resident);
     }
 

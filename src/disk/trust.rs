@@ -1,4 +1,4 @@
-//! An open file, and which of its pages were checked when they last entered the page cache.
+//! An open file, whose checked pages are trusted for as long as nobody else changes it.
 
 use std::fs::File;
 use std::io::{self, IoSliceMut};
@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
 use crate::disk::engine::Disk;
+use crate::disk::marks::{Marks, Reading};
 use crate::disk::pages;
 
 /// The stamp of a file that is being written, whose size and ctime mean nothing for now.
@@ -18,10 +19,8 @@ const GROWING: u64 = 0;
 
 pub struct TrustedFile {
     pub(super) disk: Arc<Disk>,
+    pub(super) marks: Arc<Marks>,
     pub file: Arc<File>,
-    /// A bit for each `unit` bytes, which stands for the chunk that begins there.
-    marks: Box<[AtomicU64]>,
-    unit: u64,
     /// The size and ctime under which chunks were checked.
     stamp: AtomicU64,
 }
@@ -31,8 +30,7 @@ impl TrustedFile {
     pub fn new(disk: &Arc<Disk>, file: Arc<File>, max_len: u64, unit: u64) -> Arc<Self> {
         // The kernel's readahead would bring in pages that nobody checks.
         let _ = rustix::fs::fadvise(&*file, 0, None, rustix::fs::Advice::Random);
-        let marks = (0..max_len.div_ceil(64 * unit)).map(|_| 0.into()).collect();
-        Arc::new(Self { disk: disk.clone(), file, marks, unit, stamp: GROWING.into() })
+        Arc::new(Self { disk: disk.clone(), marks: Marks::of(&file, max_len, unit), file, stamp: GROWING.into() })
     }
 
     /// From now on, any change to the file ends the trust in its pages. A rename counts as a change.
@@ -49,7 +47,16 @@ impl TrustedFile {
         changed
     }
 
-    /// Unchecked bytes, if they can be had without a wait for the disk.
+    /// Reads whole chunks, and maybe a trailer after them, to the start of `buffer`. The caller is to check them.
+    pub(super) async fn read(&self, range: Range<u64>, buffer: Vec<u8>) -> io::Result<(Vec<u8>, Arc<Reading>)> {
+        let reading = Arc::new(self.marks.begin_read(range.clone()));
+        // The pages count as resident while they are on their way, and a sender would block on them.
+        self.marks.clear(&range);
+        let len = (range.end - range.start) as usize;
+        Ok((self.disk.read_holding(&self.file, range.start, buffer, len, reading.clone()).await?, reading))
+    }
+
+    /// Unchecked bytes, if they can be had without a wait for the disk. Even so it may bring pages in.
     pub(super) fn read_resident(&self, range: Range<u64>) -> Option<Vec<u8>> {
         let (file, mut bytes) = (&*self.file, vec![0; (range.end - range.start) as usize]);
         let count = match preadv2(file, &mut [IoSliceMut::new(&mut bytes)], range.start, ReadWriteFlags::NOWAIT) {
@@ -69,27 +76,10 @@ impl TrustedFile {
         let stamp = self.stamp();
         let current = if stamp == GROWING { stamp } else { self.current_stamp() };
         if current != stamp && self.stamp() == stamp {
-            self.marks.iter().for_each(|marks| marks.store(0, SeqCst));
+            self.marks.clear_all();
             let _ = self.stamp.compare_exchange(stamp, current, SeqCst, SeqCst);
         }
         current == stamp
-    }
-
-    pub(super) fn mark(&self, offset: u64, is_checked: bool) {
-        match self.bit(offset) {
-            Some((marks, bit)) if is_checked => marks.fetch_or(bit, SeqCst),
-            Some((marks, bit)) => marks.fetch_and(!bit, SeqCst),
-            None => 0,
-        };
-    }
-
-    pub(super) fn is_marked(&self, offset: u64) -> bool {
-        self.bit(offset).is_some_and(|(marks, bit)| marks.load(SeqCst) & bit != 0)
-    }
-
-    fn bit(&self, offset: u64) -> Option<(&AtomicU64, u64)> {
-        let number = offset / self.unit;
-        Some((self.marks.get((number / 64) as usize)?, 1 << (number % 64)))
     }
 
     fn current_stamp(&self) -> u64 {

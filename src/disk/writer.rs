@@ -65,7 +65,7 @@ impl CheckedWriter {
                 self.written += now.len() as u64;
                 if now.len() == room || self.written == self.file.len() {
                     self.file.sums[chunk as usize].store(self.open_chunk.finalize_reset() as u32, SeqCst);
-                    self.file.source.mark(chunk * CHUNK_BYTES, true);
+                    self.file.source.marks.set(&(chunk * CHUNK_BYTES..self.written));
                 }
                 rest = later;
             }
