@@ -26,7 +26,7 @@ pub fn value(_name: &str) -> u64 {
     0
 }
 
-/// A wait that the switch, in milliseconds, can shorten.
+/// A wait that the switch, in milliseconds, can change.
 pub fn duration_or(name: &str, usual: std::time::Duration) -> std::time::Duration {
     Some(value(name)).filter(|milliseconds| *milliseconds > 0).map_or(usual, std::time::Duration::from_millis)
 }

@@ -55,6 +55,7 @@ use crate::origin::Origins;
 use crate::s3::Target;
 use crate::staging::migrate::job::Job;
 use crate::staging::migrate::mover::Mover;
+use crate::staging::migrate::start_delay::ClientWrite;
 use crate::staging::multipart::journal::Journal;
 use crate::staging::recent::RecentCalls;
 use crate::staging::rule_probe::{Plan, RuleProbe};
@@ -94,6 +95,10 @@ pub struct Staging {
 }
 
 impl Staging {
+    pub fn note_client_write(&self) -> ClientWrite<'_> {
+        self.mover.start_delay.note_write()
+    }
+
     pub fn has_rule_for(&self, target: &Target) -> bool {
         self.probes.load().iter().any(|probe| probe.prefix.covers(&target.bucket, &target.key))
     }

@@ -49,6 +49,7 @@ impl Writer {
         if upload.length.is_some_and(|length| length > MAX_BODY_BYTES) {
             return Err(S3Error::bad_request("EntityTooLarge", "A request's body may have at most 5 TiB."));
         }
+        let _writing = self.staging.note_client_write();
         let keep_alive = KeepAlive::of(&call);
         let incoming = WriteRequest {
             staging: self.staging.clone(),

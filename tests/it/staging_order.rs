@@ -26,6 +26,36 @@ async fn small_later_writes_land_after_a_large_earlier_one() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_large_move_lets_small_writes_go_first_but_not_for_ever_and_not_under_a_flush() -> Result<()> {
+    let (site, node, via) = staging(Stage::Disk).await?;
+    node.set("move_delay_ms", 600_000).await?;
+    let (gate, large) = (Gate::default(), pattern(1, 16 * MIB));
+    site.far.fail_always(Fault::HoldRequest(gate.clone()), on("PUT", "data/metadata"));
+    let small = begin(via.put("data/metadata", "small"));
+    until_held(&gate).await?;
+    let put_large = async |path: &str| {
+        via.put(path, large.clone()).await?.is(200);
+        tokio::time::sleep(std::time::Duration::from_millis(700)).await;
+        assert_eq!(site.count(|request| is_move(request) && request.path == path), 0);
+        anyhow::Ok(())
+    };
+
+    put_large("data/flushed").await?;
+    node.flush().await?;
+    assert_eq!(site.far.data("data/flushed"), Some(large.clone()));
+
+    put_large("data/overdue").await?;
+    node.set("move_delay_ms", 1).await?;
+    site.until_moved("data/overdue", &large).await?;
+
+    node.set("move_delay_ms", 600_000).await?;
+    put_large("data/shard").await?;
+    gate.open();
+    small.await??.is(200);
+    site.until_moved("data/shard", &large).await
+}
+
+#[tokio::test]
 async fn a_move_that_hangs_or_fails_holds_up_no_other() -> Result<()> {
     let (site, node, via) = staging(Stage::Disk).await?;
     node.set("move_stall_ms", 500).await?;

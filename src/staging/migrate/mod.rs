@@ -9,6 +9,7 @@ pub mod progress;
 pub mod rate_limiter;
 pub mod send;
 pub mod standby;
+pub mod start_delay;
 pub mod state;
 pub mod step;
 pub mod transfer;

@@ -19,6 +19,7 @@ use crate::staging::migrate::precache::Precacher;
 use crate::staging::migrate::progress::Activity;
 use crate::staging::migrate::rate_limiter::{Link, MovePriority, RateLimiter};
 use crate::staging::migrate::standby;
+use crate::staging::migrate::start_delay::StartDelay;
 use crate::staging::migrate::state::MoveState;
 use crate::staging::migrate::step::{Outcome, Step};
 use crate::staging::migrate::transfer::TransferError;
@@ -49,6 +50,7 @@ pub struct Mover {
     work: Notify,
     /// Whenever a step has ended, or has found that its write is no longer pending.
     pub stepped: Notify,
+    pub start_delay: StartDelay,
 }
 
 impl Mover {
@@ -64,6 +66,7 @@ impl Mover {
             is_uncapped: AtomicBool::new(false),
             work: Notify::new(),
             stepped: Notify::new(),
+            start_delay: StartDelay::default(),
         })
     }
 
@@ -256,8 +259,8 @@ impl Mover {
         let (mover, this_job) = (self.clone(), job.clone());
         let priority = Arc::new(move || mover.priority(&this_job.state()));
         let limiter = RateLimiter { link: self.link.clone(), priority, progress: job.progress.clone() };
-        let step =
-            Step { job, client, limiter, turn: self.turn(job), precacher: &self.precacher, stepped: &self.stepped };
+        let Self { precacher, stepped, start_delay, .. } = &**self;
+        let step = Step { job, client, limiter, turn: self.turn(job), start_delay, precacher, stepped };
         let class = if demand == MovePriority::Awaited { TrafficClass::Client } else { TrafficClass::Background };
         class.scope(job.stalls.over(step.run())).await
     }

@@ -15,6 +15,7 @@ use crate::staging::migrate::precache::Precacher;
 use crate::staging::migrate::progress::Activity;
 use crate::staging::migrate::rate_limiter::RateLimiter;
 use crate::staging::migrate::standby;
+use crate::staging::migrate::start_delay::StartDelay;
 use crate::staging::migrate::state::Event;
 use crate::staging::migrate::transfer::TransferError;
 use crate::staging::migrate::turn::Turn;
@@ -37,6 +38,7 @@ pub struct Step<'a> {
     pub client: S3Client,
     pub limiter: RateLimiter,
     pub turn: Turn,
+    pub start_delay: &'a StartDelay,
     pub precacher: &'a Precacher,
     /// Told as soon as the write is no longer pending.
     pub stepped: &'a Notify,
@@ -119,8 +121,13 @@ impl<'a> Step<'a> {
             }
             std::future::pending().await
         };
+        let sending = async {
+            let acknowledged = job.state().commit.end;
+            self.start_delay.wait(record.size, acknowledged, &self.limiter).await;
+            job.send(&self.client, &self.limiter, &self.turn, pointer_etag).await
+        };
         tokio::select! {
-            outcome = job.send(&self.client, &self.limiter, &self.turn, pointer_etag) => Some(outcome),
+            outcome = sending => Some(outcome),
             () = self.until_pointer_is_gone(interrupted) => None,
             never = precaching => never,
         }
