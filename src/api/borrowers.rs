@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::net::UnixStream;
 
+use crate::cache::Cache;
 use crate::cache::loan::Loan;
 
 const MAX_CONNECTIONS: usize = 16_384;
@@ -26,7 +27,7 @@ pub struct Peer {
 pub struct Borrowers {
     max_connections: usize,
     cache_bytes: u64,
-    lends_to_root: bool,
+    lends_to_all: bool,
     users: Mutex<HashMap<u32, Held>>,
 }
 
@@ -47,18 +48,17 @@ pub struct Borrower {
 }
 
 impl Borrowers {
-    pub fn new(max_files: usize, cache_bytes: u64, lends_to_root: bool) -> Arc<Self> {
-        let max_connections = MAX_CONNECTIONS.min(max_files / 8);
-        Arc::new(Self { max_connections, cache_bytes, lends_to_root, users: Mutex::default() })
+    pub fn new(max_files: usize, cache: &Cache) -> Arc<Self> {
+        let (max_connections, lends_to_all) = (MAX_CONNECTIONS.min(max_files / 8), cache.lends_read_only());
+        Arc::new(Self { max_connections, cache_bytes: cache.capacity, lends_to_all, users: Mutex::default() })
     }
 
     /// To be called at the accept: by the time of a request, the process's number may be another's.
     pub fn peer_of(&self, stream: &UnixStream) -> io::Result<Peer> {
         let peer = stream.peer_cred()?;
-        // These two can open a descriptor anew for writing, which a container must not gain by it.
-        let could_write = [0, rustix::process::geteuid().as_raw()].contains(&peer.uid());
+        // Root can open a descriptor of a writable mount anew for writing, and in a container anybody may become root.
         let is_beside_node = || peer.pid().is_some_and(is_in_own_namespace) && keeps_its_number(stream);
-        Ok(Peer { user: peer.uid(), may_borrow: !could_write || self.lends_to_root || is_beside_node() })
+        Ok(Peer { user: peer.uid(), may_borrow: self.lends_to_all || is_beside_node() })
     }
 
     /// `None` if this process is to get bytes.

@@ -47,8 +47,13 @@ impl Cache {
         }
         loan.reading = Some(file.share());
         // The node's own descriptor may be open for writing.
-        let path = volume.path_of(block);
+        let path = Volume::path_in(volume.read_only_view.as_ref().unwrap_or(&volume.dir), block);
         Some((volume.disk.run(move || File::open(path)).await.ok()?, loan))
+    }
+
+    /// Whether not even root could write through a descriptor that is lent.
+    pub fn lends_read_only(&self) -> bool {
+        self.volumes.iter().all(|volume| volume.read_only_view.is_some())
     }
 }
 

@@ -34,6 +34,7 @@ const MAX_DROPS_DURING_SCAN: usize = 1 << 20;
 
 pub struct Volume {
     pub dir: PathBuf,
+    pub(super) read_only_view: Option<PathBuf>,
     /// Ranks this folder among the others for each block.
     pub seed: u64,
     pub index: Arc<Index>,
@@ -64,6 +65,7 @@ impl Volume {
         Arc::new(Self {
             lock,
             dir: dir.to_owned(),
+            read_only_view: folder::read_only_view(dir),
             seed: fingerprint(&[dir.as_os_str().as_encoded_bytes()]) as u64,
             segments: Arc::new(SegmentStore::new(dir, &disk, &index)),
             index,
@@ -78,8 +80,12 @@ impl Volume {
     }
 
     pub(super) fn path_of(&self, block: &Block) -> PathBuf {
+        Self::path_in(&self.dir, block)
+    }
+
+    pub(super) fn path_in(dir: &Path, block: &Block) -> PathBuf {
         let name = block.file_name();
-        self.dir.join(format!("blocks/{}/{name}", &name[..2]))
+        dir.join(format!("blocks/{}/{name}", &name[..2]))
     }
 
     pub(super) fn priority_of(&self, block: &Block, priority: Priority) -> Priority {

@@ -42,8 +42,6 @@ pub struct Config {
     /// A Unix socket on which `nearside exec` can hand in keys.
     #[serde(deserialize_with = "typed::path_key")]
     pub socket: Option<PathBuf>,
-    /// Whether root and the node's user get descriptors of blocks also from within a container.
-    pub lend_to_root: bool,
     /// Hosts under which `bucket.HOST` is a virtual-host request.
     pub domains: Vec<String>,
     pub shutdown_grace: Period,
@@ -77,7 +75,6 @@ impl Default for Config {
             admin: DEFAULT_ADMIN.parse().expect("a valid constant"),
             state_dir: user_dir("XDG_STATE_HOME", ".local/state", "/var/lib"),
             socket: None,
-            lend_to_root: false,
             domains: Vec::new(),
             shutdown_grace: Period(std::time::Duration::from_secs(30)),
             threads: None,

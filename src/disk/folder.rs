@@ -67,3 +67,10 @@ pub fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.persist(path)?;
     File::open(folder)?.sync_all()
 }
+
+/// `DIR/read-only`, if the folder is mounted there once more, and read-only.
+pub fn read_only_view(dir: &Path) -> Option<PathBuf> {
+    let (view, id) = (dir.join("read-only"), |path: &Path| path.metadata().map(|it| (it.dev(), it.ino())).ok());
+    let is_read_only = rustix::fs::statvfs(&view).ok()?.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY);
+    (is_read_only && id(&view)? == id(dir)?).then_some(view)
+}

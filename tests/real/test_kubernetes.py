@@ -383,6 +383,14 @@ def test_a_pod_does_not_start_with_its_cache_on_the_root_disk(api, minio, tmp_pa
         run(confined, {"FOLDER": str(tmp_path), "DISKS": "a"})
 
 
+def test_each_cache_folder_is_mounted_once_more_to_lend_from(api, minio):
+    pod = Release(api, minio, hostPaths={"cache": ["/mnt/a", "/mnt/b"]}).get("ds", "cache")["spec"]["template"]["spec"]
+    mounts = {each["mountPath"]: (each["name"], each.get("readOnly")) for each in pod["containers"][0]["volumeMounts"]}
+    for index in range(2):
+        assert mounts[f"/var/cache/nearside/{index}"] == (f"cache-{index}", None)
+        assert mounts[f"/var/cache/nearside/{index}/read-only"] == (f"cache-{index}", True)
+
+
 def test_the_example_job_waits_for_the_node_and_reads_with_keys_that_it_does_not_list(api, host, start, minio, bucket):
     example = ("--filename", REPO / "deploy/examples/training-job.yaml", "--dry-run=server", "--output=json")
     release, address = Release(api, minio), new_address()

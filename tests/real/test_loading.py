@@ -41,7 +41,7 @@ SIZES = {"empty": 0, "small": 100, "a b+%2F?#é/odd": 40 * KIB, "limit": MIB, "o
 def lender(start, minio):
     """Starts a node with a socket. A test's own folder has too long a path for one."""
     sockets = Path(tempfile.mkdtemp())
-    yield lambda **settings: start(Node, minio, socket=sockets / os.urandom(4).hex(), **settings)
+    yield lambda kind=Node, **settings: start(kind, minio, socket=sockets / os.urandom(4).hex(), **settings)
     shutil.rmtree(sockets)
 
 
@@ -243,13 +243,42 @@ def test_threads_and_forks_share_a_mapping_and_no_connection(lender, aim, minio,
     await_no_loans(node)
 
 
-@pytest.mark.parametrize("is_trusted", [False, True])
-def test_root_in_a_container_gets_descriptors_only_if_it_is_trusted(lender, minio, bucket, is_trusted):
-    node, _ = lender(lend_to_root=is_trusted), put(minio, bucket, "k", 2 * MIB)
-    container = ["unshare", "--map-root-user", "--pid", "--fork"]
-    printed = run([*container, *mapping_job(bucket)], environment(node, minio.root, node.config["socket"]))
-    assert printed.startswith(f"{2 * MIB} ")
-    assert (str(node.folder) in printed) == is_trusted
+class NodeWithMount(Node):
+    """Has a folder mounted at its cache's `read-only`, as the chart and the systemd unit have."""
+
+    def __init__(self, *arguments, mount, **settings):
+        super().__init__(*arguments, **settings)
+        self.mount = mount
+
+    def command(self):
+        script = f'mkdir -p other cache/read-only && mount --bind {self.mount} cache/read-only && exec "$@"'
+        return ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *super().command()]
+
+
+REOPEN = """
+import errno, os, socket, sys, nearside
+receive = socket.socket.recvmsg
+def reopen(*arguments):
+    received = receive(*arguments)
+    for *_, descriptor in received[1]:
+        try:
+            os.close(os.open(f"/proc/self/fd/{int.from_bytes(descriptor, sys.byteorder)}", os.O_WRONLY))
+            print("written")
+        except OSError as error:
+            print(errno.errorcode[error.errno])
+    return received
+socket.socket.recvmsg = reopen
+print(len(nearside.map(sys.argv[1])))
+"""
+
+
+@pytest.mark.parametrize(
+    ("mount", "outcome"), [(None, []), ("cache", []), ("-o ro other", []), ("-o ro cache", ["EROFS"])]
+)
+def test_a_container_gets_no_descriptor_that_its_root_could_write_through(lender, minio, bucket, mount, outcome):
+    node, _ = lender(NodeWithMount, mount=mount) if mount else lender(), put(minio, bucket, "k", 2 * MIB)
+    job = ["unshare", "--map-root-user", "--pid", "--fork", sys.executable, "-c", REOPEN, f"s3://{bucket}/k"]
+    assert run(job, environment(node, minio.root, node.config["socket"])).split() == [*outcome, str(2 * MIB)]
 
 
 def test_download_and_get_skip_the_files_that_either_has_got_right(lender, aim, minio, bucket, tmp_path):

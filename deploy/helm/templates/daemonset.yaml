@@ -170,6 +170,10 @@ spec:
             {{- end }}
           volumeMounts:
             {{- include "nearside.folderMounts" . | nindent 12 }}
+            {{- range $index, $_ := .Values.hostPaths.cache }}
+            # Jobs get descriptors of blocks from here, so that none can write through them.
+            - {name: cache-{{ $index }}, mountPath: /var/cache/nearside/{{ $index }}/read-only, readOnly: true}
+            {{- end }}
             - {name: config, mountPath: /etc/nearside/config, readOnly: true}
             - {name: cluster-secret, mountPath: /etc/nearside/cluster, readOnly: true}
             {{- if .Values.secrets.files }}
