@@ -158,6 +158,8 @@ spec:
             - {name: state, mountPath: /var/lib/nearside}
             - {name: socket, mountPath: /run/nearside}
             - {name: cache-0, mountPath: /var/cache/nearside/0}
+            # Jobs get descriptors of blocks from here, so that none can write through them.
+            - {name: cache-0, mountPath: /var/cache/nearside/0/read-only, readOnly: true}
             - {name: config, mountPath: /etc/nearside/config, readOnly: true}
             - {name: cluster-secret, mountPath: /etc/nearside/cluster, readOnly: true}
       volumes:

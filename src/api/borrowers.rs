@@ -50,6 +50,11 @@ pub struct Borrower {
 impl Borrowers {
     pub fn new(max_files: usize, cache: &Cache) -> Arc<Self> {
         let (max_connections, lends_to_all) = (MAX_CONNECTIONS.min(max_files / 8), cache.lends_read_only());
+        if !lends_to_all {
+            tracing::info!(
+                "jobs in containers get no descriptors, as a cache folder has no mount at `read-only` in it"
+            );
+        }
         Arc::new(Self { max_connections, cache_bytes: cache.capacity, lends_to_all, users: Mutex::default() })
     }
 

@@ -29,7 +29,7 @@ pub struct Loan {
 }
 
 impl Cache {
-    /// A new read-only descriptor of a block that has just been checked. The block's data begins the file.
+    /// A new read-only descriptor of a block that is checked and in the page cache. The block's data begins the file.
     ///
     /// The block must be of an object over `MAX_UNLENT_BYTES`, so that the file holds nothing of any other.
     pub async fn lend(self: &Arc<Self>, block: &Block) -> Option<(File, Loan)> {
@@ -45,10 +45,11 @@ impl Cache {
             volume.reject(block, &error).await;
             return None;
         }
-        loan.reading = Some(file.share());
         // The node's own descriptor may be open for writing.
         let path = Volume::path_in(volume.read_only_view.as_ref().unwrap_or(&volume.dir), block);
-        Some((volume.disk.run(move || File::open(path)).await.ok()?, loan))
+        let descriptor = volume.disk.run(move || File::open(path)).await.ok()?;
+        loan.reading = Some(file.lend(&descriptor)?);
+        Some((descriptor, loan))
     }
 
     /// Whether not even root could write through a descriptor that is lent.

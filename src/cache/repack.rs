@@ -27,7 +27,7 @@ impl Volume {
         let (_alone, index, path) = (self.renaming.lock(), &self.index, self.path_of(block));
         let stats = index.stats(&Unit::File(block.key)).filter(|_| index.file_at(&block.key) == Some(*block))?;
         (path.metadata().ok()?.len() <= stored_size(block.len(), MAX_LABEL_BYTES)).then_some(())?;
-        let (data, label) = entry::decode(std::fs::read(&path).ok()?, block.len()).ok()?;
+        let (data, label) = entry::read_file(&path, block.len()).ok()?;
         let name = LabelName::in_label(&label).filter(|_| label.starts_with(&block.id()))?;
         let priority =
             self.priority_of(block, if stats.tier == Tier::Spare { Priority::Spare } else { Priority::Wanted });

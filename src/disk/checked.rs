@@ -16,7 +16,7 @@ use crate::disk::engine::{Disk, SCRATCH_BYTES};
 use crate::disk::marks::Reading;
 use crate::disk::pages;
 use crate::disk::pipe::{PIPE_BYTES, Pages};
-use crate::disk::trailer::{CHUNK_BYTES, Trailer, checksum, trailer_len};
+use crate::disk::trailer::{CHUNK_BYTES, Trailer, checksum, last_chunk, trailer_len};
 use crate::disk::trust::TrustedFile;
 
 pub const MAX_SPAN_BYTES: u64 = 8 << 20;
@@ -86,8 +86,7 @@ impl CheckedFile {
             .await?;
         let trailer_len = trailer_len(len, file_len).ok_or(FileError::Damaged("its length is wrong"))?;
         let source = TrustedFile::new(disk, file, len, CHUNK_BYTES);
-        // The trailer shares a page with the last chunk.
-        let reading = Arc::new(source.marks.begin_read(len / CHUNK_BYTES * CHUNK_BYTES..file_len));
+        let reading = Arc::new(source.marks.begin_read(last_chunk(len)..file_len));
         let bytes = disk.read_holding(&source.file, len, vec![0; trailer_len], trailer_len, reading).await?;
         let trailer = Trailer::decode(&bytes, file_len).map_err(FileError::Damaged)?;
         if trailer.data_len != len || !is_own(&trailer.label) {
@@ -110,9 +109,11 @@ impl CheckedFile {
         self.source.disk.sync(&self.source.file).await
     }
 
-    /// While the result lives, another process may read the file, so each send checks its pages anew.
-    pub fn share(&self) -> Reading {
-        self.source.marks.begin_read(self.in_source(&(0..self.len)))
+    /// While the result lives, another process may read `descriptor`, so each send checks its pages anew. `None` if
+    /// that is of another file.
+    pub fn lend(&self, descriptor: &File) -> Option<Reading> {
+        let marks = &self.source.marks;
+        marks.are_of(descriptor).then(|| marks.begin_loan(self.in_source(&(0..self.len))))
     }
 
     /// Makes sure that `range`, of at most `MAX_SPAN_BYTES`, is checked and in the page cache.
@@ -276,17 +277,34 @@ mod tests {
     use super::*;
     use crate::disk::{CheckedWriter, Engine};
 
+    async fn writer_of(dir: &tempfile::TempDir, len: u64) -> CheckedWriter {
+        let disk = Disk::start(dir.path(), &Engine::Threads(None), Duration::from_secs(60)).unwrap();
+        CheckedWriter::create(&disk, dir.path().join("block"), len).await.unwrap()
+    }
+
+    /// As when the kernel has dropped the page between two writes, and reads it back to complete it.
+    #[tokio::test]
+    async fn a_write_trusts_nothing_that_its_first_page_held() {
+        let (dir, data) = (tempfile::tempdir().unwrap(), Bytes::from_iter((0..100_000).map(|at: u32| at as u8)));
+        let (mut writer, mut start) = (writer_of(&dir, 100_000).await, 0);
+        for end in [5, 10, 70_000, 100_000] {
+            writer.append(vec![data.slice(start..end - 2), data.slice(end - 2..end)]).await.unwrap();
+            writer.file().source.file.write_all_at(b"bad", end as u64 - 3).unwrap();
+            start = end;
+        }
+        assert_eq!(writer.seal(b"label").await.unwrap().read(0..100_000).await.unwrap(), data);
+    }
+
     /// The file is not sealed, so its ctime does not give the damage away, as with a page from a bad disk.
     #[tokio::test]
     async fn a_damaged_page_that_another_reader_has_brought_in_is_never_sent() {
         let (dir, len) = (tempfile::tempdir().unwrap(), 100_000);
-        let disk = Disk::start(dir.path(), &Engine::Threads(None), Duration::from_secs(60)).unwrap();
-        let mut writer = CheckedWriter::create(&disk, dir.path().join("block"), len).await.unwrap();
+        let mut writer = writer_of(&dir, len).await;
         writer.append(vec![vec![7; len as usize].into()]).await.unwrap();
         let file = writer.file();
         let mut span = file.span(0..len).await.unwrap();
 
-        let other = file.share();
+        let other = file.lend(&file.source.file).unwrap();
         assert!(span.pages(0, len as usize).is_some());
         file.source.file.write_all_at(&[8], 5).unwrap();
         assert!(span.pages(0, len as usize).is_none());

@@ -2,9 +2,11 @@
 //!
 //! An entry that leaves by `splice` must share no page with another, whose read would bring that page in unchecked.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -13,8 +15,9 @@ use rustix::io::Errno;
 
 use crate::disk::checked::{CheckedFile, FileError, Span};
 use crate::disk::engine::SCRATCH_BYTES;
+use crate::disk::marks::Marks;
 use crate::disk::pages;
-use crate::disk::trailer::{CHUNK_BYTES, Trailer, checksum, stored_size};
+use crate::disk::trailer::{CHUNK_BYTES, Trailer, checksum, last_chunk, stored_size};
 use crate::disk::trust::TrustedFile;
 use crate::faults;
 
@@ -45,6 +48,14 @@ pub fn decode(mut bytes: Vec<u8>, len: u64) -> Result<(Vec<u8>, Vec<u8>), FileEr
     }
     bytes.truncate(len as usize);
     Ok((bytes, trailer.label))
+}
+
+/// The same of a checked file of its own. It blocks.
+pub fn read_file(path: &Path, len: u64) -> Result<(Vec<u8>, Vec<u8>), FileError> {
+    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+    let _reading = Marks::of(&file, len, CHUNK_BYTES).begin_read(0..len);
+    file.read_to_end(&mut bytes)?;
+    decode(bytes, len)
 }
 
 const FOREIGN: FileError = FileError::Damaged("it holds something else");
@@ -106,8 +117,7 @@ impl Entry {
     /// The same if all of the entry is in the page cache.
     pub fn open_resident(&self, label: &[u8]) -> Option<Arc<CheckedFile>> {
         pages::are_resident(&self.source.file, &(self.offset..self.end())).then_some(())?;
-        // The trailer shares a page with the last chunk.
-        let reading = self.source.marks.begin_read(self.offset + self.len / CHUNK_BYTES * CHUNK_BYTES..self.end());
+        let reading = self.source.marks.begin_read(self.offset + last_chunk(self.len)..self.end());
         let (trailer, was_resident) = pages::watch(|| self.source.read_resident(self.offset + self.len..self.end()));
         let file = self.checked_file(&trailer?, label).ok()?;
         if was_resident {

@@ -7,11 +7,13 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use crate::disk::checked::FileError;
-use crate::disk::trailer::{Trailer, trailer_len};
+use crate::disk::marks::{Marks, Reading};
+use crate::disk::trailer::{CHUNK_BYTES, Trailer, last_chunk, trailer_len};
 
 pub struct Labelled {
     trailer: Trailer,
     pub written_at: SystemTime,
+    _reading: Reading,
 }
 
 impl Labelled {
@@ -20,9 +22,10 @@ impl Labelled {
         let file = File::open(path)?;
         let metadata = file.metadata()?;
         let mut bytes = vec![0; trailer_len(len, metadata.len()).ok_or(FileError::Damaged("its length is wrong"))?];
+        let _reading = Marks::of(&file, len, CHUNK_BYTES).begin_read(last_chunk(len)..metadata.len());
         file.read_exact_at(&mut bytes, len)?;
         let trailer = Trailer::decode(&bytes, metadata.len()).map_err(FileError::Damaged)?;
-        Ok(Self { trailer, written_at: metadata.modified()? })
+        Ok(Self { trailer, written_at: metadata.modified()?, _reading })
     }
 
     pub fn label(&self) -> &[u8] {

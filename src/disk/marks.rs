@@ -20,71 +20,111 @@ const WINDOW_BYTES: u64 = 256 << 10;
 /// A window's low half counts the reads under way, and its high half those that have ended without a check.
 const UNCHECKED: u64 = 1 << 32;
 
-/// A device and an inode.
-type FileId = (u64, u64);
+/// A device, an inode, and the length and unit of the marks, as a loan may outlive a file whose inode is used again.
+type FileId = [u64; 4];
 
 /// All descriptors of a file share its pages, and so its marks.
 static IN_USE: LazyLock<Mutex<HashMap<FileId, Weak<Marks>>>> = LazyLock::new(Mutex::default);
 
+/// A bit for each `unit` bytes, which stands for the chunk that begins there.
+struct Bits {
+    words: Box<[AtomicU64]>,
+    unit: u64,
+}
+
+fn zeros(count: u64) -> Box<[AtomicU64]> {
+    (0..count).map(|_| 0.into()).collect()
+}
+
+impl Bits {
+    fn new(max_len: u64, unit: u64) -> Self {
+        Self { words: zeros(max_len.div_ceil(64 * unit)), unit }
+    }
+
+    /// False also for a chunk that has no bit.
+    fn are(&self, chunks: &Range<u64>, is_set: bool) -> bool {
+        self.of(chunks).all(|bit| bit.is_some_and(|(word, bit)| (word.load(SeqCst) & bit != 0) == is_set))
+    }
+
+    fn set(&self, chunks: &Range<u64>) {
+        self.of(chunks).flatten().for_each(|(word, bit)| _ = word.fetch_or(bit, SeqCst));
+    }
+
+    fn clear(&self, chunks: &Range<u64>) {
+        self.of(chunks).flatten().for_each(|(word, bit)| _ = word.fetch_and(!bit, SeqCst));
+    }
+
+    fn of(&self, chunks: &Range<u64>) -> impl Iterator<Item = Option<(&AtomicU64, u64)>> {
+        let numbers = chunks.clone().step_by(CHUNK_BYTES as usize).map(|start| start / self.unit);
+        numbers.map(|number| Some((self.words.get((number / 64) as usize)?, 1 << (number % 64))))
+    }
+}
+
 /// Each range that its methods take begins where a chunk does.
 pub struct Marks {
     id: Option<FileId>,
-    /// A bit for each `unit` bytes, which stands for the chunk that begins there.
-    bits: Box<[AtomicU64]>,
-    unit: u64,
+    checked: Bits,
+    /// Those that a borrower may have brought back since their check.
+    lent: Bits,
     windows: Box<[AtomicU64]>,
 }
 
 impl Marks {
-    /// With none set. The file's chunks begin at multiples of `unit`, before `max_len`.
+    /// The file's chunks begin at multiples of `unit`, before `max_len`.
     pub fn of(file: &File, max_len: u64, unit: u64) -> Arc<Self> {
-        let zeros = |count: u64| (0..count).map(|_| 0.into()).collect();
-        let new = |id, bits| Arc::new(Self { id, bits, unit, windows: zeros(max_len / WINDOW_BYTES + 1) });
+        let new = |id, len| {
+            let (checked, lent) = (Bits::new(len, unit), Bits::new(len, unit));
+            Arc::new(Self { id, checked, lent, windows: zeros(len / WINDOW_BYTES + 1) })
+        };
         // A file that cannot be told from others gets no marks.
-        let Ok(id) = file.metadata().map(|it| (it.dev(), it.ino())) else { return new(None, zeros(0)) };
+        let Ok(id) = file.metadata().map(|it| [it.dev(), it.ino(), max_len, unit]) else { return new(None, 0) };
         let mut in_use = IN_USE.lock();
         let entry = in_use.entry(id).or_default();
-        let marks = entry.upgrade().unwrap_or_else(|| new(Some(id), zeros(max_len.div_ceil(64 * unit))));
+        let marks = entry.upgrade().unwrap_or_else(|| new(Some(id), max_len));
         *entry = Arc::downgrade(&marks);
-        drop(in_use);
-        marks.clear_all();
-        // A loan may outlive its file, whose inode a file of another kind has taken.
-        if marks.unit == unit { marks } else { new(None, zeros(0)) }
+        marks
+    }
+
+    pub fn are_of(&self, file: &File) -> bool {
+        file.metadata().is_ok_and(|it| self.id.is_some_and(|id| id[..2] == [it.dev(), it.ino()]))
     }
 
     /// To be called before anything that may bring these chunks into the page cache.
     pub fn begin_read(self: &Arc<Self>, chunks: Range<u64>) -> Reading {
         let unchecked = self.windows_of(&chunks).iter().map(|window| window.fetch_add(1, SeqCst) / UNCHECKED).sum();
-        Reading { marks: self.clone(), chunks, unchecked, is_settled: false.into() }
+        Reading { marks: self.clone(), chunks, unchecked, is_loan: false, is_settled: false.into() }
+    }
+
+    /// The same for another process. Afterwards the chunks may be lent again as they are, but not sent.
+    pub fn begin_loan(self: &Arc<Self>, chunks: Range<u64>) -> Reading {
+        let mut reading = self.begin_read(chunks);
+        reading.is_loan = true;
+        reading
     }
 
     /// Whether pages that the caller has already taken, and did not bring in itself, are checked ones.
     pub fn vouch_for(&self, chunks: &Range<u64>) -> bool {
-        // In this order, as a read clears its marks before it stops counting.
+        // In this order, as a read changes the marks before it stops counting.
         self.windows_of(chunks).iter().all(|window| window.load(SeqCst).is_multiple_of(UNCHECKED))
+            && self.lent.are(chunks, false)
             && self.are_set(chunks)
     }
 
     pub fn are_set(&self, chunks: &Range<u64>) -> bool {
-        self.bits_of(chunks).all(|bit| bit.is_some_and(|(bits, bit)| bits.load(SeqCst) & bit != 0))
+        self.checked.are(chunks, true)
     }
 
     /// For chunks that have just been written.
     pub fn set(&self, chunks: &Range<u64>) {
-        self.bits_of(chunks).flatten().for_each(|(bits, bit)| _ = bits.fetch_or(bit, SeqCst));
+        self.checked.set(chunks);
     }
 
     pub fn clear(&self, chunks: &Range<u64>) {
-        self.bits_of(chunks).flatten().for_each(|(bits, bit)| _ = bits.fetch_and(!bit, SeqCst));
+        self.checked.clear(chunks);
     }
 
     pub fn clear_all(&self) {
-        self.bits.iter().for_each(|bits| bits.store(0, SeqCst));
-    }
-
-    fn bits_of(&self, chunks: &Range<u64>) -> impl Iterator<Item = Option<(&AtomicU64, u64)>> {
-        let numbers = chunks.clone().step_by(CHUNK_BYTES as usize).map(|start| start / self.unit);
-        numbers.map(|number| Some((self.bits.get((number / 64) as usize)?, 1 << (number % 64))))
+        self.checked.words.iter().for_each(|word| word.store(0, SeqCst));
     }
 
     fn windows_of(&self, range: &Range<u64>) -> &[AtomicU64] {
@@ -109,6 +149,7 @@ pub struct Reading {
     chunks: Range<u64>,
     /// How many reads of its windows had ended without a check when it began.
     unchecked: u64,
+    is_loan: bool,
     is_settled: AtomicBool,
 }
 
@@ -122,6 +163,7 @@ impl Reading {
     pub fn note_checked(&self) {
         let Self { marks, chunks, .. } = self;
         marks.set(chunks);
+        marks.lent.clear(chunks);
         // The pages may have been dropped since, and have come back for a read that found them damaged.
         let unchecked: u64 = marks.windows_of(chunks).iter().map(|window| window.load(SeqCst) / UNCHECKED).sum();
         if unchecked != self.unchecked {
@@ -136,7 +178,7 @@ impl Drop for Reading {
         let windows = self.marks.windows_of(&self.chunks);
         if !*self.is_settled.get_mut() {
             windows.iter().for_each(|window| _ = window.fetch_add(UNCHECKED, SeqCst));
-            self.marks.clear(&self.chunks);
+            if self.is_loan { self.marks.lent.set(&self.chunks) } else { self.marks.clear(&self.chunks) }
         }
         windows.iter().for_each(|window| _ = window.fetch_sub(1, SeqCst));
     }
@@ -190,12 +232,24 @@ mod tests {
     }
 
     #[test]
+    fn a_chunk_that_was_lent_is_sent_only_after_a_check_that_followed_the_loan() {
+        let file = tempfile::tempfile().unwrap();
+        let marks = all_set(&file);
+        let loan = marks.begin_loan(FIRST);
+        marks.begin_read(FIRST).note_checked();
+        assert!(!marks.vouch_for(&FIRST));
+        drop(loan);
+        assert!(!marks.vouch_for(&FIRST) && marks.are_set(&FIRST));
+        marks.begin_read(FIRST).note_checked();
+        assert!(marks.vouch_for(&FIRST));
+    }
+
+    #[test]
     fn a_read_through_one_descriptor_counts_for_all_and_for_no_other_file() {
         let (file, other) = (tempfile::NamedTempFile::new().unwrap(), tempfile::tempfile().unwrap());
         let (first, unrelated) = (all_set(file.as_file()), all_set(&other));
         let second = marks_of(&file.reopen().unwrap());
-        assert!(!second.vouch_for(&FIRST), "the file may have changed before it was opened again");
-        first.set(&FIRST);
+        assert!(second.vouch_for(&FIRST) && second.are_of(file.as_file()) && !second.are_of(&other));
         let reading = second.begin_read(FIRST);
         assert!(!first.vouch_for(&FIRST) && unrelated.vouch_for(&FIRST));
         let id = first.id.unwrap();

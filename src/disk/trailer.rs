@@ -15,6 +15,11 @@ const MAX_LABEL_BYTES: u32 = 64 << 10;
 const MAGIC: &[u8; 8] = b"NEARSIDE";
 const VERSION: u32 = 1;
 
+/// Where the chunk begins that shares a page with the trailer, and so comes into the page cache with it.
+pub fn last_chunk(data_len: u64) -> u64 {
+    data_len / CHUNK_BYTES * CHUNK_BYTES
+}
+
 pub fn checksum(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }

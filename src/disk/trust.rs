@@ -30,7 +30,10 @@ impl TrustedFile {
     pub fn new(disk: &Arc<Disk>, file: Arc<File>, max_len: u64, unit: u64) -> Arc<Self> {
         // The kernel's readahead would bring in pages that nobody checks.
         let _ = rustix::fs::fadvise(&*file, 0, None, rustix::fs::Advice::Random);
-        Arc::new(Self { disk: disk.clone(), marks: Marks::of(&file, max_len, unit), file, stamp: GROWING.into() })
+        let marks = Marks::of(&file, max_len, unit);
+        // The file may have changed since another descriptor's check.
+        marks.clear_all();
+        Arc::new(Self { disk: disk.clone(), marks, file, stamp: GROWING.into() })
     }
 
     /// From now on, any change to the file ends the trust in its pages. A rename counts as a change.

@@ -19,6 +19,8 @@ pub struct CheckedWriter {
     file: Arc<CheckedFile>,
     written: u64,
     open_chunk: Digest,
+    /// What the last page holds so far.
+    open_page: Bytes,
     /// Set by `bypass_page_cache`.
     direct: Option<DirectWriter>,
 }
@@ -29,7 +31,8 @@ impl CheckedWriter {
         let create = move || File::options().read(true).write(true).create_new(true).mode(0o600).open(path);
         let sums = std::iter::repeat_n(0, len.div_ceil(CHUNK_BYTES) as usize);
         let file = CheckedFile::new(disk, Arc::new(disk.run(create).await?), len, sums);
-        Ok(Self { file, written: 0, open_chunk: Digest::new(CrcAlgorithm::Crc32Iscsi), direct: None })
+        let open_chunk = Digest::new(CrcAlgorithm::Crc32Iscsi);
+        Ok(Self { file, written: 0, open_chunk, open_page: Bytes::new(), direct: None })
     }
 
     /// For a file that is not read until it is sealed. See `DirectWriter`; a later call may report a write's error.
@@ -53,7 +56,7 @@ impl CheckedWriter {
         }
         match &mut self.direct {
             Some(direct) => direct.write(self.written, pieces.clone()).await?,
-            None => self.file.source.disk.write(&self.file.source.file, self.written, pieces.clone()).await?,
+            None => self.write(&pieces).await?,
         }
         for piece in &pieces {
             let mut rest = &piece[..];
@@ -83,7 +86,23 @@ impl CheckedWriter {
         }
         let sums = self.file.sums.iter().map(|sum| sum.load(SeqCst)).collect();
         let trailer = Trailer { data_len: self.written, sums, label: label.to_vec() }.encode();
-        self.file.source.disk.write(&self.file.source.file, self.written, vec![trailer.into()]).await?;
+        self.write(&[trailer.into()]).await?;
         Ok(self.file)
+    }
+
+    /// Begins with the page that the last write ended in. Had the kernel dropped it, it would come back unchecked.
+    async fn write(&mut self, pieces: &[Bytes]) -> io::Result<()> {
+        let start = self.written - self.open_page.len() as u64;
+        let pieces = [&[std::mem::take(&mut self.open_page)], pieces].concat();
+        let end = start as usize + pieces.iter().map(Bytes::len).sum::<usize>();
+        let mut open_page = vec![0; (end % rustix::param::page_size()).min(end - start as usize)];
+        let mut rest = &mut open_page[..];
+        for piece in pieces.iter().rev() {
+            let (earlier, own) = rest.split_at_mut(rest.len().saturating_sub(piece.len()));
+            own.copy_from_slice(&piece[piece.len() - own.len()..]);
+            rest = earlier;
+        }
+        self.open_page = open_page.into();
+        self.file.source.disk.write(&self.file.source.file, start, pieces).await
     }
 }

@@ -150,8 +150,9 @@ impl Node {
         metrics::CONFIG_IS_CURRENT.set(1);
         let membership = Membership::start(peer_socket, &proxy, MAX_CONNECTIONS.min(max_files / 6)).await?;
         let s3_address = s3_socket.local_addr()?;
-        let borrowers = Borrowers::new(max_files, &proxy.sources.cache);
-        let listen = |path: std::path::PathBuf| hand_in::listen(&path, s3_address, proxy.clone(), borrowers);
+        let listen = |path: std::path::PathBuf| {
+            hand_in::listen(&path, s3_address, proxy.clone(), Borrowers::new(max_files, &proxy.sources.cache))
+        };
         let _hand_ins = config.socket.map(listen).transpose()?;
         // A connection may hold a second descriptor, for the origin or a block.
         let (max_connections, is_interim) = (MAX_CONNECTIONS.min(max_files / 3), interim.is_some());
