@@ -18,6 +18,7 @@ const FIXED_SIZES: [usize; 6] = [3 * KIB, 30 * KIB, 100 * KIB, 700 * KIB, 3 * MI
 const FIXED_OBJECTS: u64 = 48;
 /// Few, so that writers meet.
 const SHARED_KEYS: usize = 3;
+const TO_RENAME: &str = ".tmp";
 const BODY_DEADLINE: Duration = Duration::from_secs(60);
 
 /// A write's number gives its bytes, and its low half is their count.
@@ -67,10 +68,16 @@ impl Caller {
 
     /// A third of the writes are to keys of their own, where no later write can hide a loss.
     pub async fn write(&mut self) {
+        let late = self.history.lock().late_moves.pop();
+        // A rename must know what it copies.
+        if let Some(path) = late.filter(|path| !path.ends_with(TO_RENAME)) {
+            return self.overtake(&path).await;
+        }
         let (prefix, choice) = (self.prefix(), self.rng.u8(..60));
         let is_shared = choice >= 20;
         let own = format!("{prefix}{}/own-{:08x}", self.round, self.rng.u32(..));
-        let path = if is_shared { self.shared_key(prefix) } else { own };
+        let is_renamed = (1..6).contains(&choice);
+        let path = if is_shared { self.shared_key(prefix) } else { own + if is_renamed { TO_RENAME } else { "" } };
         let len = match choice {
             0 => PART + self.rng.usize(1..100 * KIB),
             20..24 => self.rng.usize(1..MIN_STAGED),
@@ -91,12 +98,24 @@ impl Caller {
         if prefix == IN_BUCKET && value.is_some() && choice % 4 != 0 {
             self.history.lock().put_ended(self.node, began, &path, was_acknowledged);
         }
-        if was_acknowledged && (1..6).contains(&choice) {
+        if was_acknowledged && is_renamed {
             let renamed = format!("{path}-renamed");
             if self.change(&renamed, value, copy(&self.client, &path, &renamed)).await {
                 self.history.lock().count("renames");
                 self.change(&path, None, self.client.delete(&path)).await;
             }
+        }
+    }
+
+    /// Deletes the key, or writes too little to be staged.
+    async fn overtake(&mut self, path: &str) {
+        let number = number_for(self.rng.usize(1..MIN_STAGED), &mut self.rng);
+        let (value, call) = match self.rng.bool() {
+            true => (Some(number), self.client.put(path, bytes_of(number)).header(NUMBER, number)),
+            false => (None, self.client.delete(path)),
+        };
+        if self.change(path, value, call).await {
+            self.history.lock().count("late moves overtaken");
         }
     }
 

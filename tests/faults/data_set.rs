@@ -61,7 +61,8 @@ impl DataSet {
     pub async fn begin(round: u64, world: &World, history: &Arc<Mutex<History>>, rng: &mut Rng) -> Result<Arc<Self>> {
         let from = rng.usize(SURVIVOR + 1..NODES);
         let first = (0..KEYS).map(|_| Key { writes: vec![rng.u64(..)], is_in_doubt: false }).collect();
-        let lossy_link = [from, (from + rng.usize(1..NODES)) % NODES];
+        // A node that is killed doubts what it knew, so only the survivor is sure to keep a stale answer.
+        let lossy_link = [from, if round % 2 == 1 { SURVIVOR } else { NODES - from }];
         let set = Self { round, keys: Mutex::new(first), history: history.clone(), lossy_link };
         for (index, key) in set.keys.lock().iter().enumerate() {
             world.site.far.put(&set.path(index), bytes_of(key.writes[0]));

@@ -98,6 +98,8 @@ pub struct History {
     pub wrecked: Option<usize>,
     /// The stage's bucket hangs or is dead, and the origin is well.
     pub is_stage_broken: bool,
+    /// Keys whose moves a fault holds back, for the writers to change meanwhile.
+    pub late_moves: Vec<String>,
     /// When each node had a reason to fail a request.
     excuses: Vec<(usize, Span)>,
     failures: Vec<(usize, Span, String)>,
@@ -113,6 +115,7 @@ impl History {
             wrongs: Vec::new(),
             wrecked: None,
             is_stage_broken: false,
+            late_moves: Vec::new(),
             excuses: Vec::new(),
             failures: Vec::new(),
             alice_is_refused_since: None,
@@ -168,6 +171,13 @@ impl History {
     pub fn note_faults(&mut self, kinds: impl Iterator<Item = Kind>, wrecked: Option<usize>) {
         kinds.for_each(|kind| self.count(format!("fault: {kind:?}")));
         self.wrecked = self.wrecked.or(wrecked);
+    }
+
+    /// A key of an earlier round is left alone.
+    pub fn note_late_move(&mut self, path: &str) {
+        if self.keys.contains_key(path) {
+            self.late_moves.push(path.into());
+        }
     }
 
     pub fn excuse(&mut self, node: usize, span: Span) {

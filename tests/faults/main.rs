@@ -1,7 +1,8 @@
 //! The fault suite: three real nodes under readers, writers and faults. `docs/testing.md` describes it.
 //!
 //! `NEARSIDE_TEST_SECONDS` and `NEARSIDE_TEST_SEED` give longer and other runs. The seed fixes the faults and each
-//! client's choices, but not how they interleave. The argument `mutants` runs those instead.
+//! client's choices, but not how they interleave. The argument `mutants` runs those instead, or the ones
+//! named after it.
 
 #[allow(dead_code, unused_imports, unused_macros, reason = "most of it is for the other tests")]
 #[path = "../it/support/mod.rs"]
@@ -66,8 +67,8 @@ fn main() -> Result<()> {
     let (runtime, rng) = (tokio::runtime::Runtime::new()?, Rng::with_seed(seed));
     let outcome = match std::env::args().nth(1).as_deref() {
         None => runtime.block_on(run(rng, Duration::from_secs(seconds))),
-        Some("mutants") => runtime.block_on(mutants::run(rng)),
-        Some(other) => anyhow::bail!("the only argument is `mutants`, not `{other}`"),
+        Some("mutants") => runtime.block_on(mutants::run(rng, std::env::args().skip(2).collect())),
+        Some(other) => anyhow::bail!("the first argument can only be `mutants`, not `{other}`"),
     };
     outcome.with_context(|| format!("with the seed {seed}"))
 }

@@ -51,35 +51,36 @@ const MUTANTS: [Mutant; 9] = [
     },
     Mutant {
         name: "no_move_condition",
-        of_nodes: &[Kind::DiskFull],
+        of_nodes: &[Kind::Calm],
         of_stores: &[Some(Kind::LateMoves)],
         prefixes: Some(&[ON_TWO_DISKS]),
         findings: &["a lost write", "a resurrected delete"],
     },
     Mutant {
         name: "no_origin_fence",
-        of_nodes: &[Kind::DiskFull],
+        // A mover that hears of the later call aborts its own upload.
+        of_nodes: &[Kind::Partition],
         of_stores: &[Some(Kind::LateMoves)],
         prefixes: Some(&[EXCLUSIVE]),
         findings: &["a lost write", "a resurrected delete"],
     },
     Mutant {
         name: "no_permit_check",
-        of_nodes: &[Kind::DiskFull],
+        of_nodes: &[Kind::Calm],
         of_stores: &[None],
         prefixes: None,
         findings: &["a wrongly allowed read"],
     },
     Mutant {
         name: "no_listing_invalidation",
-        of_nodes: &[Kind::DiskFull],
+        of_nodes: &[Kind::Calm],
         of_stores: &[None],
         prefixes: None,
         findings: &["a wrong listing"],
     },
     Mutant {
         name: "no_listing_permit",
-        of_nodes: &[Kind::DiskFull],
+        of_nodes: &[Kind::Calm],
         of_stores: &[None],
         prefixes: None,
         findings: &["a wrongly allowed listing"],
@@ -93,19 +94,24 @@ const MUTANTS: [Mutant; 9] = [
     },
 ];
 
-pub async fn run(mut rng: Rng) -> Result<()> {
+/// With no names, all of them.
+pub async fn run(mut rng: Rng, mut names: Vec<String>) -> Result<()> {
+    if names.is_empty() {
+        names = MUTANTS.iter().map(|mutant| mutant.name.into()).collect();
+    }
     let mut lines = Vec::new();
-    for mutant in MUTANTS {
+    for name in names {
+        let mutant = MUTANTS.iter().find(|mutant| mutant.name == name).with_context(|| format!("no mutant {name}"))?;
         let began = Instant::now();
-        let finding = mutant.catch(&mut rng).await.with_context(|| format!("the mutant {} was missed", mutant.name))?;
-        lines.push(format!("{} was caught in {} s, as {finding}", mutant.name, began.elapsed().as_secs()));
+        let (round, finding) = mutant.catch(&mut rng).await.with_context(|| format!("the mutant {name} was missed"))?;
+        lines.push(format!("{name} was caught in round {round}, after {} s, as {finding}", began.elapsed().as_secs()));
     }
     println!("{}", lines.join("\n"));
     Ok(())
 }
 
 impl Mutant {
-    async fn catch(&self, rng: &mut Rng) -> Result<&'static str> {
+    async fn catch(&self, rng: &mut Rng) -> Result<(u64, &'static str)> {
         let mut world = World::start(rng, Some(self.name)).await?;
         world.prefixes = self.prefixes.unwrap_or(world.prefixes);
         let mut nemesis = Nemesis::of(rng.fork(), self.of_nodes, self.of_stores);
@@ -120,7 +126,7 @@ impl Mutant {
                 let Some(finding) = self.findings.iter().find(|finding| report.contains(*finding)) else {
                     bail!(error)
                 };
-                return Ok(finding);
+                return Ok((number, finding));
             }
         }
     }

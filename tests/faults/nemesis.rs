@@ -1,5 +1,6 @@
 //! The faults, and the order in which they strike.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -16,6 +17,7 @@ use crate::world::{NODES, THROUGH, World, users_at};
 
 /// It is never killed, so that a leak would show in it.
 pub const SURVIVOR: usize = 0;
+const MORTALS: [usize; NODES - 1] = [1, 2];
 /// Longer than a node takes to give up on a cache disk.
 const LONG: Duration = Duration::from_millis(5500);
 /// In one strike, so that some fall between a node's look at the page cache and its sending.
@@ -25,6 +27,8 @@ const STAGE_DEADLINE_MS: u64 = 150;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
+    /// The nodes are left alone.
+    Calm,
     Kill,
     PowerCut,
     Freeze,
@@ -92,6 +96,7 @@ pub struct Nemesis {
     of_nodes: Deck<Kind>,
     of_stores: Deck<Option<Kind>>,
     destructive: Deck<Kind>,
+    mortals: Deck<usize>,
 }
 
 impl Nemesis {
@@ -101,14 +106,25 @@ impl Nemesis {
 
     pub fn of(rng: Rng, of_nodes: &'static [Kind], of_stores: &'static [Option<Kind>]) -> Self {
         let destructive = Deck::of(&[StageRot, DiskLoss]);
-        Self { rng, of_nodes: Deck::of(of_nodes), of_stores: Deck::of(of_stores), destructive }
+        Self {
+            rng,
+            of_nodes: Deck::of(of_nodes),
+            of_stores: Deck::of(of_stores),
+            destructive,
+            mortals: Deck::of(&MORTALS),
+        }
     }
 
     /// Breaks something, waits, and mends it. Only a destructive strike may cost a staged write.
-    pub async fn strike(&mut self, world: &mut World, history: &Mutex<History>, is_destructive: bool) -> Result<()> {
+    pub async fn strike(
+        &mut self,
+        world: &mut World,
+        history: &Arc<Mutex<History>>,
+        is_destructive: bool,
+    ) -> Result<()> {
         let kind = if is_destructive { &mut self.destructive } else { &mut self.of_nodes }.draw(&mut self.rng);
         let is_fatal = matches!(kind, Kill | PowerCut | DiskLoss);
-        let node = self.rng.usize(if is_fatal { SURVIVOR + 1 } else { 0 }..NODES);
+        let node = if is_fatal { self.mortals.draw(&mut self.rng) } else { self.rng.usize(..NODES) };
         let of_stores = self.of_stores.draw(&mut self.rng);
         let is_long = matches!(kind, DiskHang | Freeze | Partition) && self.rng.u8(..3) == 0;
         let length = if is_long { LONG } else { Duration::from_millis(self.rng.u64(500..1500)) };
@@ -124,7 +140,7 @@ impl Nemesis {
         }
         history.lock().is_stage_broken = breaks_stage;
         if let Some(kind) = of_stores {
-            self.trouble_stores(world, kind, &gate);
+            self.trouble_stores(world, history, kind, &gate);
         }
         let is_cut_from_stores = kind == Partition && self.rng.bool();
         if is_cut_from_stores {
@@ -174,6 +190,7 @@ impl Nemesis {
                 [&world.site.far, &world.site.near].iter().for_each(|store| store.clear_faults());
                 machine.node.restart().await?;
             }
+            Calm => sleep(length).await,
             Freeze => {
                 machine.node.process.signal(Signal::STOP)?;
                 sleep(length).await;
@@ -204,7 +221,7 @@ impl Nemesis {
         Ok(())
     }
 
-    fn trouble_stores(&mut self, world: &World, kind: Kind, gate: &Gate) {
+    fn trouble_stores(&mut self, world: &World, history: &Arc<Mutex<History>>, kind: Kind, gate: &Gate) {
         let cut = self.rng.usize(1..20_000);
         let (faults, is_open_to): (_, fn(&Logged) -> bool) = match kind {
             Origin(moment) => return moment.set(&world.site, gate, &mut self.rng),
@@ -228,8 +245,14 @@ impl Nemesis {
         };
         // Each fault takes a fifth of the requests that those before it have left.
         for (fault, store) in faults.iter().flat_map(|fault| [(fault, &world.site.far), (fault, &world.site.near)]) {
-            let rng = Mutex::new(self.rng.fork());
-            store.fail_always(fault.clone(), move |request| is_open_to(request) && rng.lock().u8(..5) == 0);
+            let (rng, history) = (Mutex::new(self.rng.fork()), history.clone());
+            store.fail_always(fault.clone(), move |request| {
+                let is_struck = is_open_to(request) && rng.lock().u8(..5) == 0;
+                if is_struck && kind == LateMoves {
+                    history.lock().note_late_move(&request.path);
+                }
+                is_struck
+            });
         }
     }
 }
