@@ -29,7 +29,7 @@ pub struct Loan {
 }
 
 impl Cache {
-    /// A new read-only descriptor of a block that is checked and in the page cache. The block's data begins the file.
+    /// A new read-only descriptor of a block that has just been checked. The block's data begins the file.
     ///
     /// The block must be of an object over `MAX_UNLENT_BYTES`, so that the file holds nothing of any other.
     pub async fn lend(self: &Arc<Self>, block: &Block) -> Option<(File, Loan)> {
@@ -41,7 +41,7 @@ impl Cache {
         let mut loan =
             Loan { cache: self.clone(), volume: volume.clone(), block: *block, token: Some(token), reading: None };
         let Data::File(file) = volume.find(block).await? else { return None };
-        if let Err(error) = file.span(0..block.len()).await {
+        if let Err(error) = file.check_all().await {
             volume.reject(block, &error).await;
             return None;
         }

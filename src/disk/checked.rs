@@ -109,11 +109,20 @@ impl CheckedFile {
         self.source.disk.sync(&self.source.file).await
     }
 
+    /// As `span` for all of it, but it also checks pages that a borrower or another reader may be bringing in.
+    pub async fn check_all(self: &Arc<Self>) -> Result<(), FileError> {
+        let (marks, chunks) = (&self.source.marks, self.in_source(&(0..self.len)));
+        if !marks.vouch_for(&chunks) {
+            marks.clear(&chunks);
+        }
+        self.span(0..self.len).await.map(drop)
+    }
+
     /// While the result lives, another process may read `descriptor`, so each send checks its pages anew. `None` if
     /// that is of another file.
     pub fn lend(&self, descriptor: &File) -> Option<Reading> {
         let marks = &self.source.marks;
-        marks.are_of(descriptor).then(|| marks.begin_loan(self.in_source(&(0..self.len))))
+        marks.are_of(descriptor).then(|| marks.begin_read(self.in_source(&(0..self.len))))
     }
 
     /// Makes sure that `range`, of at most `MAX_SPAN_BYTES`, is checked and in the page cache.
@@ -293,6 +302,21 @@ mod tests {
             start = end;
         }
         assert_eq!(writer.seal(b"label").await.unwrap().read(0..100_000).await.unwrap(), data);
+    }
+
+    #[tokio::test]
+    async fn a_damaged_page_that_one_borrower_has_brought_in_is_not_lent_to_the_next() {
+        for has_ended in [false, true] {
+            let dir = tempfile::tempdir().unwrap();
+            let mut writer = writer_of(&dir, 100_000).await;
+            writer.append(vec![vec![7; 100_000].into()]).await.unwrap();
+            let file = writer.file();
+            let loan = file.lend(&file.source.file).unwrap();
+            file.check_all().await.unwrap();
+            file.source.file.write_all_at(&[8], 5).unwrap();
+            let _loan = (!has_ended).then_some(loan);
+            assert!(matches!(file.check_all().await, Err(FileError::Damaged(_))));
+        }
     }
 
     /// The file is not sealed, so its ctime does not give the damage away, as with a page from a bad disk.

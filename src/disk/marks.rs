@@ -26,55 +26,21 @@ type FileId = [u64; 4];
 /// All descriptors of a file share its pages, and so its marks.
 static IN_USE: LazyLock<Mutex<HashMap<FileId, Weak<Marks>>>> = LazyLock::new(Mutex::default);
 
-/// A bit for each `unit` bytes, which stands for the chunk that begins there.
-struct Bits {
-    words: Box<[AtomicU64]>,
-    unit: u64,
-}
-
-fn zeros(count: u64) -> Box<[AtomicU64]> {
-    (0..count).map(|_| 0.into()).collect()
-}
-
-impl Bits {
-    fn new(max_len: u64, unit: u64) -> Self {
-        Self { words: zeros(max_len.div_ceil(64 * unit)), unit }
-    }
-
-    /// False also for a chunk that has no bit.
-    fn are(&self, chunks: &Range<u64>, is_set: bool) -> bool {
-        self.of(chunks).all(|bit| bit.is_some_and(|(word, bit)| (word.load(SeqCst) & bit != 0) == is_set))
-    }
-
-    fn set(&self, chunks: &Range<u64>) {
-        self.of(chunks).flatten().for_each(|(word, bit)| _ = word.fetch_or(bit, SeqCst));
-    }
-
-    fn clear(&self, chunks: &Range<u64>) {
-        self.of(chunks).flatten().for_each(|(word, bit)| _ = word.fetch_and(!bit, SeqCst));
-    }
-
-    fn of(&self, chunks: &Range<u64>) -> impl Iterator<Item = Option<(&AtomicU64, u64)>> {
-        let numbers = chunks.clone().step_by(CHUNK_BYTES as usize).map(|start| start / self.unit);
-        numbers.map(|number| Some((self.words.get((number / 64) as usize)?, 1 << (number % 64))))
-    }
-}
-
 /// Each range that its methods take begins where a chunk does.
 pub struct Marks {
     id: Option<FileId>,
-    checked: Bits,
-    /// Those that a borrower may have brought back since their check.
-    lent: Bits,
+    /// A bit for each `unit` bytes, which stands for the chunk that begins there.
+    bits: Box<[AtomicU64]>,
+    unit: u64,
     windows: Box<[AtomicU64]>,
 }
 
 impl Marks {
     /// The file's chunks begin at multiples of `unit`, before `max_len`.
     pub fn of(file: &File, max_len: u64, unit: u64) -> Arc<Self> {
-        let new = |id, len| {
-            let (checked, lent) = (Bits::new(len, unit), Bits::new(len, unit));
-            Arc::new(Self { id, checked, lent, windows: zeros(len / WINDOW_BYTES + 1) })
+        let zeros = |count: u64| (0..count).map(|_| 0.into()).collect();
+        let new = |id, len: u64| {
+            Arc::new(Self { id, bits: zeros(len.div_ceil(64 * unit)), unit, windows: zeros(len / WINDOW_BYTES + 1) })
         };
         // A file that cannot be told from others gets no marks.
         let Ok(id) = file.metadata().map(|it| [it.dev(), it.ino(), max_len, unit]) else { return new(None, 0) };
@@ -92,39 +58,36 @@ impl Marks {
     /// To be called before anything that may bring these chunks into the page cache.
     pub fn begin_read(self: &Arc<Self>, chunks: Range<u64>) -> Reading {
         let unchecked = self.windows_of(&chunks).iter().map(|window| window.fetch_add(1, SeqCst) / UNCHECKED).sum();
-        Reading { marks: self.clone(), chunks, unchecked, is_loan: false, is_settled: false.into() }
-    }
-
-    /// The same for another process. Afterwards the chunks may be lent again as they are, but not sent.
-    pub fn begin_loan(self: &Arc<Self>, chunks: Range<u64>) -> Reading {
-        let mut reading = self.begin_read(chunks);
-        reading.is_loan = true;
-        reading
+        Reading { marks: self.clone(), chunks, unchecked, is_settled: false.into() }
     }
 
     /// Whether pages that the caller has already taken, and did not bring in itself, are checked ones.
     pub fn vouch_for(&self, chunks: &Range<u64>) -> bool {
         // In this order, as a read changes the marks before it stops counting.
         self.windows_of(chunks).iter().all(|window| window.load(SeqCst).is_multiple_of(UNCHECKED))
-            && self.lent.are(chunks, false)
             && self.are_set(chunks)
     }
 
     pub fn are_set(&self, chunks: &Range<u64>) -> bool {
-        self.checked.are(chunks, true)
+        self.bits_of(chunks).all(|bit| bit.is_some_and(|(word, bit)| word.load(SeqCst) & bit != 0))
     }
 
     /// For chunks that have just been written.
     pub fn set(&self, chunks: &Range<u64>) {
-        self.checked.set(chunks);
+        self.bits_of(chunks).flatten().for_each(|(word, bit)| _ = word.fetch_or(bit, SeqCst));
     }
 
     pub fn clear(&self, chunks: &Range<u64>) {
-        self.checked.clear(chunks);
+        self.bits_of(chunks).flatten().for_each(|(word, bit)| _ = word.fetch_and(!bit, SeqCst));
     }
 
     pub fn clear_all(&self) {
-        self.checked.words.iter().for_each(|word| word.store(0, SeqCst));
+        self.bits.iter().for_each(|word| word.store(0, SeqCst));
+    }
+
+    fn bits_of(&self, chunks: &Range<u64>) -> impl Iterator<Item = Option<(&AtomicU64, u64)>> {
+        let numbers = chunks.clone().step_by(CHUNK_BYTES as usize).map(|start| start / self.unit);
+        numbers.map(|number| Some((self.bits.get((number / 64) as usize)?, 1 << (number % 64))))
     }
 
     fn windows_of(&self, range: &Range<u64>) -> &[AtomicU64] {
@@ -149,7 +112,6 @@ pub struct Reading {
     chunks: Range<u64>,
     /// How many reads of its windows had ended without a check when it began.
     unchecked: u64,
-    is_loan: bool,
     is_settled: AtomicBool,
 }
 
@@ -163,7 +125,6 @@ impl Reading {
     pub fn note_checked(&self) {
         let Self { marks, chunks, .. } = self;
         marks.set(chunks);
-        marks.lent.clear(chunks);
         // The pages may have been dropped since, and have come back for a read that found them damaged.
         let unchecked: u64 = marks.windows_of(chunks).iter().map(|window| window.load(SeqCst) / UNCHECKED).sum();
         if unchecked != self.unchecked {
@@ -178,7 +139,7 @@ impl Drop for Reading {
         let windows = self.marks.windows_of(&self.chunks);
         if !*self.is_settled.get_mut() {
             windows.iter().for_each(|window| _ = window.fetch_add(UNCHECKED, SeqCst));
-            if self.is_loan { self.marks.lent.set(&self.chunks) } else { self.marks.clear(&self.chunks) }
+            self.marks.clear(&self.chunks);
         }
         windows.iter().for_each(|window| _ = window.fetch_sub(1, SeqCst));
     }
@@ -235,11 +196,11 @@ mod tests {
     fn a_chunk_that_was_lent_is_sent_only_after_a_check_that_followed_the_loan() {
         let file = tempfile::tempfile().unwrap();
         let marks = all_set(&file);
-        let loan = marks.begin_loan(FIRST);
+        let loan = marks.begin_read(FIRST);
         marks.begin_read(FIRST).note_checked();
         assert!(!marks.vouch_for(&FIRST));
         drop(loan);
-        assert!(!marks.vouch_for(&FIRST) && marks.are_set(&FIRST));
+        assert!(!marks.vouch_for(&FIRST) && !marks.are_set(&FIRST));
         marks.begin_read(FIRST).note_checked();
         assert!(marks.vouch_for(&FIRST));
     }
