@@ -13,10 +13,25 @@ fn in_full(request: Request) -> Request {
 }
 
 /// Only the shortcut begins a head with the id of the request.
-async fn takes_shortcut(rig: &Rig, request: Request) -> Result<bool> {
-    let mut socket = Socket::connect(rig.node.listen).await?;
-    socket.send_head(&request.build()?).await?;
-    Ok(socket.header_names().await?[0] == "x-amz-request-id")
+fn took_shortcut(reply: &Reply) -> bool {
+    reply.headers.keys().next().is_some_and(|name| name == "x-amz-request-id")
+}
+
+/// The reply, and by how much it raised each count.
+async fn counted(rig: &Rig, request: Request) -> Result<(Reply, Vec<f64>)> {
+    let (before, reply) = (counts(rig).await?, request.await?);
+    Ok((reply, counts(rig).await?.iter().zip(before).map(|(now, before)| now - before).collect()))
+}
+
+/// The shortcut declines when the kernel has dropped a page, or preempted a look at one. The full route puts that right.
+async fn by_shortcut(rig: &Rig, request: &Request) -> Result<(Reply, Vec<f64>)> {
+    for _ in 0..5 {
+        let outcome = counted(rig, request.clone()).await?;
+        if took_shortcut(&outcome.0) {
+            return Ok(outcome);
+        }
+    }
+    anyhow::bail!("the shortcut declines {:?}", request.headers)
 }
 
 #[tokio::test]
@@ -37,19 +52,14 @@ async fn both_routes_give_the_same_reply_and_count_it_alike() -> Result<()> {
             get.clone().query("x-id", "GetObject"),
             rig.via.head(&path),
         ] {
-            assert!(takes_shortcut(&rig, request.clone()).await?, "{:?}", request.headers);
-            let mut outcomes = Vec::new();
-            for request in [request.clone(), in_full(request)] {
-                let before = counts(&rig).await?;
-                let mut reply = request.await?;
+            let (short, full) = (by_shortcut(&rig, &request).await?, counted(&rig, in_full(request)).await?);
+            assert!(!took_shortcut(&full.0));
+            let outcomes = [short, full].map(|(mut reply, counts)| {
                 assert!(["date", "x-amz-request-id"].iter().all(|name| reply.headers.remove(*name).is_some()));
-                let counted: Vec<_> =
-                    counts(&rig).await?.iter().zip(before).map(|(now, before)| now - before).collect();
-                outcomes.push((reply.status, reply.headers, reply.body, counted));
-            }
+                (reply.status, reply.headers, reply.body, counts)
+            });
             assert!(outcomes[0] == outcomes[1], "{:?}", outcomes.iter().map(|it| (&it.1, &it.3)).collect::<Vec<_>>());
         }
-        assert!(!takes_shortcut(&rig, in_full(get.range("1-2"))).await?);
     }
     Ok(())
 }
@@ -68,8 +78,7 @@ async fn a_cached_slice_takes_it_too() -> Result<()> {
     let (data, range) = (rig.put("data/k", 2 * BLOCK), rig.via.get("data/k").range("1000000-1000099"));
     range.clone().await?.source("miss");
     rig.node.settle().await?;
-    assert!(takes_shortcut(&rig, range.clone()).await?);
-    range.await?.holds(&data[1_000_000..1_000_100]).source("hit");
+    by_shortcut(&rig, &range).await?.0.holds(&data[1_000_000..1_000_100]).source("hit");
     Ok(())
 }
 

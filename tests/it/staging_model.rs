@@ -132,6 +132,8 @@ impl World {
                 self.crashes += 1;
                 node.restart().await?;
                 node.set("commit_timeout_ms", 250).await?;
+                // Or its clock would catch up in one leap, in the middle of a call.
+                node.set("clock_offset_s", self.clock_offset_s).await?;
             }
         }
         Ok(())
@@ -212,8 +214,9 @@ impl World {
             Ok(reply) if reply.status == 404 => self.keys[from].observe(None)?,
             failure => {
                 value_in(failure.map(|mut reply| {
-                    // An error that comes after spaces has no status of its own, and a commit in doubt is no loss.
-                    let is_in_doubt = reply.status == 200 || reply.text().contains("did not confirm the write");
+                    // An error that comes after spaces has no status of its own, and a commit that timed out is no loss.
+                    let is_in_doubt = reply.status == 200
+                        || ["did not confirm the write", "took too long"].iter().any(|it| reply.text().contains(it));
                     reply.status = if is_in_doubt { 503 } else { reply.status };
                     reply
                 }))?;

@@ -174,11 +174,11 @@ impl Pool {
     pub async fn put_owned_by(&self, owner: usize, len: usize) -> Result<(String, Bytes)> {
         loop {
             let path = format!("data/owned/{:x}", fastrand::u64(..));
-            let before = self.nodes[owner].blocks().len();
-            self.store.put(&path, "an earlier version");
+            let earlier = format!("an earlier version of {path}");
+            self.store.put(&path, earlier.clone());
             self.via(owner).head(&path).range("0-0").await?.is(206);
             self.settle().await?;
-            if self.nodes[owner].blocks().len() > before {
+            if self.nodes[owner].blocks().iter().any(|block| block.begins_with(earlier.as_bytes())) {
                 let data = pattern(fastrand::u64(..), len);
                 self.store.put(&path, data.clone());
                 self.store.reset_counts();

@@ -18,6 +18,12 @@ pub struct Stored {
 }
 
 impl Stored {
+    pub fn begins_with(&self, bytes: &[u8]) -> bool {
+        let mut found = vec![0; bytes.len()];
+        fs::File::open(&self.file).and_then(|file| file.read_exact_at(&mut found, self.extent.start)).is_ok()
+            && found == bytes
+    }
+
     pub fn flip(&self, at: usize) -> Result<()> {
         let (file, at, mut byte) =
             (fs::File::options().read(true).write(true).open(&self.file)?, self.extent.start + at as u64, [0]);
