@@ -135,12 +135,19 @@ async fn checked_bytes_leave_by_sendfile(io: &'static str) -> Result<()> {
     let (mut connection, sent) =
         (rig.via.connect().await?, async || rig.node.metric("nearside_sendfile_bytes_total", &[]).await);
     for range in [0..2 * BLOCK, 0..2 * BLOCK, 7..BLOCK + 7, 1..2, BLOCK - MIB..BLOCK] {
-        let before = sent().await?;
         let request = rig.via.get("data/k").range(format!("{}-{}", range.start, range.end - 1));
-        connection.send(request.build()?).await?.holds(&data[range.clone()]).source("hit");
-        // The node counts after it has sent, and before it takes the connection's next request.
-        connection.send(rig.via.head("data/k").build()?).await?.is(200);
-        assert_eq!(sent().await? - before, range.len() as f64, "{range:?}");
+        let read_from_memory = async || {
+            let (before, from_disk) = (sent().await?, rig.node.process.bytes_from_disk()?);
+            connection.send(request.clone().build()?).await?.holds(&data[range.clone()]).source("hit");
+            // The node counts after it has sent, and before it takes the connection's next request.
+            connection.send(rig.via.head("data/k").build()?).await?.is(200);
+            let were_resident = rig.node.process.bytes_from_disk()? == from_disk;
+            if were_resident {
+                assert_eq!(sent().await? - before, range.len() as f64, "{range:?}");
+            }
+            Ok(were_resident)
+        };
+        until("the kernel drops no page of a read", read_from_memory).await?;
     }
     Ok(())
 }

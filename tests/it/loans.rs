@@ -226,6 +226,24 @@ async fn a_user_holds_at_most_half_of_the_cache_and_no_read_displaces_that() -> 
 }
 
 #[tokio::test]
+async fn a_user_with_too_many_connections_gets_bytes_until_one_closes() -> Result<()> {
+    let rig = Rig::set_up(|setup| {
+        with_socket(setup);
+        setup.prelude = "ulimit -n 128";
+    });
+    let rig = rig.await?;
+    let (data, mut held) = (rig.put("data/k", 2 * MIB), Vec::new());
+    for _ in 0..128 / 8 / 2 {
+        let opened = open(&rig.node, rig.via.get("data/k")).await?;
+        assert_eq!(opened.lent(&data), [true]);
+        held.push(opened);
+    }
+    assert!(open(&rig.node, rig.via.get("data/k")).await?.is_bytes(200) == data);
+    held.pop();
+    until("a block is lent again", async || Ok(open(&rig.node, rig.via.get("data/k")).await?.files.len() == 1)).await
+}
+
+#[tokio::test]
 async fn neither_a_damaged_block_nor_another_version_is_lent() -> Result<()> {
     let rig = Rig::set_up(with_socket).await?;
     let data = rig.put_warm("data/k", 2 * MIB).await?;

@@ -67,6 +67,31 @@ async fn a_caller_who_hangs_up_before_the_refusal_changes_nothing_either() -> Re
     assert_still_known(&pool, &objects).await
 }
 
+/// The client may have written the key again since.
+#[tokio::test]
+async fn a_call_for_the_wrong_region_is_not_sent_again_once_its_caller_has_hung_up() -> Result<()> {
+    for hangs_up in [true, false] {
+        let (rig, gate) = (Rig::with("").await?, Gate::default());
+        rig.store.create_bucket_in("data", "eu-west-1");
+        rig.put("data/k", 10);
+        rig.store.fail(1, Fault::HoldReply(gate.clone()), on("DELETE", "data/k"));
+        let call = begin(rig.via.delete("data/k"));
+        until_held(&gate).await?;
+        if hangs_up {
+            call.abort();
+            rig.node.until_zero("nearside_connections").await?;
+            gate.open();
+            tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+        } else {
+            gate.open();
+            call.await??.is(204);
+        }
+        let seen = (rig.count(on("DELETE", "data/k")), rig.store.data("data/k").is_some());
+        assert_eq!(seen, if hangs_up { (1, true) } else { (2, false) });
+    }
+    Ok(())
+}
+
 #[tokio::test]
 async fn a_failed_condition_makes_the_writers_node_look_again() -> Result<()> {
     let rig = Rig::with(FOREVER).await?;

@@ -32,7 +32,7 @@ from testbed.far import await_staging
 from testbed.node import Node
 from testbed.s3 import Keys
 from testbed.server import wait_until
-from testbed.tools import REPO, run
+from testbed.tools import REPO, nearside_binary, run
 
 SIZES = {"empty": 0, "small": 100, "a b+%2F?#é/odd": 40 * KIB, "limit": MIB, "one": MIB + 1, "two": 9 * MIB + 5}
 
@@ -279,6 +279,38 @@ def test_a_container_gets_no_descriptor_that_its_root_could_write_through(lender
     node, _ = lender(NodeWithMount, mount=mount) if mount else lender(), put(minio, bucket, "k", 2 * MIB)
     job = ["unshare", "--map-root-user", "--pid", "--fork", sys.executable, "-c", REOPEN, f"s3://{bucket}/k"]
     assert run(job, environment(node, minio.root, node.config["socket"])).split() == [*outcome, str(2 * MIB)]
+
+
+# Runs a command in a new network namespace, where `nobody` answers at the default port as a node does.
+BESIDE_A_STRANGER = """
+import fcntl, http.server, os, socket, socketserver, struct, subprocess, sys, threading
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+class Stranger(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    def answer(self):
+        print(self.command, self.headers["authorization"], self.headers["content-length"] or 0)
+        self.send_response_only(204)
+        self.end_headers()
+    do_GET = do_HEAD = do_POST = answer
+os.seteuid(65534)
+server = socketserver.TCPServer(("127.0.0.1", 7373), Stranger)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+ended = subprocess.run(sys.argv[1:], user=0, capture_output=True, text=True)
+print(ended.returncode, ended.stderr)
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="another user's program takes root")
+def test_get_signs_nothing_for_another_users_program_on_the_default_port(tmp_path):
+    get = [nearside_binary(), "get", "s3://models/m/", tmp_path / "files", "--socket", tmp_path / "none"]
+    keys = {"AWS_ACCESS_KEY_ID": "job", "AWS_SECRET_ACCESS_KEY": "secret"}
+    command = ["unshare", "--net", sys.executable, "-c", BESIDE_A_STRANGER, *get]
+    *requests, end = run(command, keys).strip().splitlines()
+    assert requests == ["POST None 0"]
+    assert end.startswith("1 ")
+    assert "belongs to user 65534" in end
+    assert not (tmp_path / "files").exists()
 
 
 def test_download_and_get_skip_the_files_that_either_has_got_right(lender, aim, minio, bucket, tmp_path):

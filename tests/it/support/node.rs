@@ -212,6 +212,11 @@ impl Process {
         Ok(self.child.wait()?)
     }
 
+    pub fn bytes_from_disk(&self) -> Result<u64> {
+        let io = fs::read_to_string(format!("/proc/{}/io", self.child.id()))?;
+        Ok(io.lines().find_map(|line| line.strip_prefix("read_bytes: ")).context("no read_bytes")?.parse()?)
+    }
+
     pub fn open_descriptors(&self) -> Result<usize> {
         Ok(fs::read_dir(format!("/proc/{}/fd", self.child.id()))?.count())
     }
