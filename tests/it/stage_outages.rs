@@ -46,6 +46,18 @@ async fn until_journal_is_empty(node: &Node) -> Result<()> {
     until("the journal is empty", async || Ok(is_empty())).await
 }
 
+/// An outage may cut off a check of the bucket between its PUT and its DELETE. That leaves a line of text to the sweep.
+async fn until_only_checks_are_left(site: &Site, node: &Node) -> Result<()> {
+    let is_check = |name: &str| {
+        site.near.data(&format!("near/stage/{name}")).is_some_and(|it| it.starts_with(b"nearside is checking"))
+    };
+    let left = || {
+        let staged = site.staged(node).into_iter().filter(|name| !is_check(name));
+        staged.chain(site.far.open_uploads("data")).collect::<Vec<_>>()
+    };
+    until("nothing is left behind", async || Ok(left().is_empty())).await.with_context(|| left().join(" "))
+}
+
 /// The test's client never tries again.
 async fn writes_succeed_at_once(fault: Fault) -> Result<()> {
     let (site, node, via) = staging(Stage::Bucket).await?;
@@ -72,7 +84,7 @@ async fn writes_succeed_at_once(fault: Fault) -> Result<()> {
     assert!(site.far.data("data/parts") == Some(data));
     put_new(&via, "data/staged").await?;
     assert_eq!(site.count(is_commit), 1);
-    site.until_clean(&node).await
+    until_only_checks_are_left(&site, &node).await
 }
 
 #[tokio::test]
@@ -188,7 +200,7 @@ async fn a_complete_waits_for_its_staged_parts_and_a_crash_loses_none() -> Resul
     node.flush().await?;
     assert!(site.far.data("data/k") == Some(data) && site.far.data("data/staged") == Some(pattern(2, SLOW)));
     until_journal_is_empty(&node).await?;
-    site.until_clean(&node).await
+    until_only_checks_are_left(&site, &node).await
 }
 
 #[tokio::test]
@@ -209,7 +221,7 @@ async fn an_upload_is_completed_or_aborted_without_the_bucket_which_is_told_late
     aborted.part(2).body(data).await?.is_error(404, "NoSuchUpload");
     mend(&site, std::slice::from_ref(&node)).await?;
     until_journal_is_empty(&node).await?;
-    site.until_clean(&node).await
+    until_only_checks_are_left(&site, &node).await
 }
 
 #[tokio::test]
@@ -249,7 +261,7 @@ async fn parts_through_any_nodes_go_to_one_upload_at_the_origin() -> Result<()> 
     complete(&upload.by(&nodes[3].client("admin"), "data/k")).await?;
     assert!(site.far.data("data/k") == Some(data));
     until_journal_is_empty(&nodes[0]).await?;
-    site.until_clean(&nodes[0]).await
+    until_only_checks_are_left(&site, &nodes[0]).await
 }
 
 #[tokio::test]
@@ -302,6 +314,19 @@ async fn a_peer_whose_disk_hangs_holds_up_no_write() -> Result<()> {
     nodes[1].set("disk_hang", 0).await?;
     until("the peer takes copies again", async || put_new(&via, "data/k").await.map(|_| site.count(is_commit) > 0))
         .await
+}
+
+#[tokio::test]
+async fn what_a_check_leaves_in_the_bucket_is_swept() -> Result<()> {
+    let (site, node, via) = staging(Stage::Bucket).await?;
+    site.near.fail(1, BROKEN, |request| request.method == "PUT");
+    site.near.fail_always(BROKEN, |request| request.method == "DELETE");
+    put_new(&via, "data/k").await?;
+    mend(&site, std::slice::from_ref(&node)).await?;
+    node.flush().await?;
+    until_only_checks_are_left(&site, &node).await?;
+    assert!(!site.staged(&node).is_empty());
+    site.until_swept(&node).await
 }
 
 #[tokio::test]
@@ -468,7 +493,7 @@ async fn an_abort_through_another_node_holds_at_the_home_in_an_outage() -> Resul
     }
     mend(&site, &nodes).await?;
     try_join_all(nodes.iter().map(until_journal_is_empty)).await?;
-    site.until_clean(&nodes[0]).await
+    until_only_checks_are_left(&site, &nodes[0]).await
 }
 
 #[tokio::test]
