@@ -40,15 +40,7 @@ impl Draft {
 
     pub async fn create(&mut self) -> io::Result<CheckedWriter> {
         let path = self.path.insert(self.volume.new_draft_path()).clone();
-        let create = || CheckedWriter::create(&self.volume.disk, path.clone(), self.block.len());
-        match create().await {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let volume = self.volume.clone();
-                self.volume.disk.run(move || volume.restore_folders()).await?;
-                create().await
-            }
-            created => created,
-        }
+        self.volume.with_folders(|| CheckedWriter::create(&self.volume.disk, path.clone(), self.block.len())).await
     }
 
     /// Nothing is synced: after a power cut a torn file fails its checks, and is fetched again.

@@ -6,7 +6,6 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -203,12 +202,7 @@ impl Segment {
         let (volume, path) = (&segment.volume, segment.path.clone());
         volume.await_room(victims).await.then_some(())?;
         let failed = |error: io::Error| volume.note_failed_write(&error);
-        let restoring = volume.clone();
-        let create = move || {
-            let create = || File::options().write(true).create_new(true).mode(0o600).open(&path);
-            create().or_else(|_| restoring.restore_folders().and_then(|()| create()))
-        };
-        let file = Arc::new(volume.disk.run(create).await.map_err(failed).ok()?);
+        let file = Arc::new(volume.with_folders(|| volume.disk.create(path.clone())).await.map_err(failed).ok()?);
         for start in (0..len).step_by(CHUNK_BYTES as usize) {
             let (mut bytes, _held) = if let Some(first) = first.take() { first } else { chunks.recv().await? };
             let (nonce, offset) = segment.locate(start);

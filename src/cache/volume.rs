@@ -220,6 +220,21 @@ impl Volume {
         self.dir.join(format!("filling/{:032x}", fastrand::u128(..)))
     }
 
+    /// Tries again if a folder was missing.
+    pub(super) async fn with_folders<T, F>(self: &Arc<Self>, create: impl Fn() -> F) -> io::Result<T>
+    where
+        F: Future<Output = io::Result<T>>,
+    {
+        match create().await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let volume = self.clone();
+                self.disk.run(move || volume.restore_folders()).await?;
+                create().await
+            }
+            created => created,
+        }
+    }
+
     /// Somebody may have deleted the folder, and with it what the lock was on.
     pub(super) fn restore_folders(&self) -> io::Result<()> {
         let mut lock = self.lock.lock();

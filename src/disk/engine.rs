@@ -2,7 +2,8 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -85,6 +86,20 @@ impl Disk {
         self.within_deadline(|slot, reply| {
             self.pool.submit(Box::new(move || {
                 let _ = reply.send(call());
+                drop(slot);
+            }));
+        })
+        .await
+    }
+
+    /// A new file with mode 0600. If the caller has given up by then it is removed, as its clean-up may have come first.
+    pub async fn create(&self, path: PathBuf) -> io::Result<File> {
+        self.within_deadline(|slot, reply| {
+            self.pool.submit(Box::new(move || {
+                let created = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path);
+                if let Err(Ok(_)) = reply.send(created) {
+                    let _ = std::fs::remove_file(path);
+                }
                 drop(slot);
             }));
         })
@@ -223,5 +238,34 @@ async fn injected_fault() -> io::Result<()> {
     match faults::value("disk_eio_percent") {
         percent @ 1.. if fastrand::u64(..100) < percent => Err(io::Error::from_raw_os_error(libc::EIO)),
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::disk::pool::THREADS;
+
+    #[tokio::test]
+    async fn a_file_that_is_created_after_its_caller_has_gone_does_not_stay() {
+        let dir = tempfile::tempdir().unwrap();
+        let disk = Disk::start(dir.path(), &Engine::Threads(None), Duration::from_secs(60)).unwrap();
+        let all_threads = Arc::new(Barrier::new(THREADS + 1));
+        let occupy_threads = || {
+            for barrier in std::iter::repeat_n(all_threads.clone(), THREADS) {
+                disk.in_background(move || _ = barrier.wait());
+            }
+        };
+        occupy_threads();
+        assert!(disk.create(dir.path().join("late")).now_or_never().is_none());
+        all_threads.wait();
+        occupy_threads();
+        all_threads.wait();
+        disk.create(dir.path().join("wanted")).await.unwrap();
+        assert_eq!(["late", "wanted"].map(|name| dir.path().join(name).exists()), [false, true]);
     }
 }

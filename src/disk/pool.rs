@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 
 use parking_lot::Mutex;
 
-const THREADS: usize = 8;
+pub const THREADS: usize = 8;
 const QUEUE_LEN: usize = 4096;
 
 pub type Task = Box<dyn FnOnce() + Send>;

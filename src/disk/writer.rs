@@ -1,8 +1,6 @@
 //! Writes a checked file. What is written can be read before the file is whole.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -28,9 +26,8 @@ pub struct CheckedWriter {
 impl CheckedWriter {
     /// Creates a new file for exactly `len` bytes. Space is never reused in place, as sockets may still hold its pages.
     pub async fn create(disk: &Arc<Disk>, path: PathBuf, len: u64) -> io::Result<Self> {
-        let create = move || File::options().read(true).write(true).create_new(true).mode(0o600).open(path);
         let sums = std::iter::repeat_n(0, len.div_ceil(CHUNK_BYTES) as usize);
-        let file = CheckedFile::new(disk, Arc::new(disk.run(create).await?), len, sums);
+        let file = CheckedFile::new(disk, Arc::new(disk.create(path).await?), len, sums);
         let open_chunk = Digest::new(CrcAlgorithm::Crc32Iscsi);
         Ok(Self { file, written: 0, open_chunk, open_page: Bytes::new(), direct: None })
     }

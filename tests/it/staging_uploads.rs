@@ -13,6 +13,7 @@ on_both_stages!(
     a_part_copied_from_the_origin_hands_the_upload_to_it,
     a_small_upload_goes_through_at_its_complete,
     an_upload_outlives_its_node_and_is_dropped_after_a_week,
+    a_delete_while_the_move_opens_its_upload_leaves_nothing,
 );
 
 async fn parts_are_listed_replaced_and_aborted(stage: Stage) -> Result<()> {
@@ -245,6 +246,20 @@ async fn a_complete_that_landed_unconfirmed_succeeds_when_it_is_sent_again() -> 
         site.until_clean(&node).await?;
     }
     Ok(())
+}
+
+async fn a_delete_while_the_move_opens_its_upload_leaves_nothing(stage: Stage) -> Result<()> {
+    let ((site, node, via), gate) = (staging(stage).await?, Gate::default());
+    let is_mover = |request: &Logged| request.access_key.as_deref() == Some("node") && request.path == "data/k";
+    site.far.fail(1, Fault::HoldReply(gate.clone()), move |request| is_mover(request) && request.method == "POST");
+    Upload::of(&via, "data/k", pattern(1, SLOW)).await?.complete().await?.is(200);
+    until_held(&gate).await?;
+    via.delete("data/k").await?.is(204);
+    let has_looked = async || Ok(site.count(|request| is_mover(request) && request.status == Some(404)) > 0);
+    until("the mover has seen the delete", has_looked).await?;
+    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    gate.open();
+    site.until_clean(&node).await
 }
 
 #[tokio::test]

@@ -121,6 +121,7 @@ impl Job {
             }
             self.abandon_upload(client).await?;
         }
+        let _opening = self.opening.lock().await;
         let (id, _) = own_uploads::create(client, &self.target(), record.to.header_map()).await?;
         self.state().origin_upload_id = Some(id.clone());
         self.save_record(Duration::MAX).await;

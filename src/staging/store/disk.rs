@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -206,10 +205,7 @@ impl Store for DiskStore {
     async fn put_document(&self, name: &str, bytes: Bytes) -> Result<(), StageError> {
         let (to, temporary) = (self.path_of(name)?, self.temporary());
         let write = async {
-            let path = temporary.path.clone();
-            let file = Arc::new(
-                self.disk.run(move || File::options().write(true).create_new(true).mode(0o600).open(path)).await?,
-            );
+            let file = Arc::new(self.disk.create(temporary.path.clone()).await?);
             self.disk.write(&file, 0, vec![bytes]).await?;
             self.disk.sync(&file).await?;
             self.publish(temporary.path.clone(), to).await
