@@ -179,17 +179,10 @@ fn permit_key(incoming: &WriteRequest) -> u128 {
 
 /// Opening an upload needs the right to write, has the origin check the headers, and changes nothing.
 async fn trial_upload(incoming: &WriteRequest, headers: HeaderMap) -> Result<(Permit, HeaderMap), ClientError> {
-    let (caller, node, at) = (incoming.as_caller(), S3Client::as_node(&incoming.origin), clock::now());
+    let (caller, at) = (incoming.as_caller(), clock::now());
     let target = Target::object(&incoming.call.target.bucket, &incoming.call.target.key);
     let (id, reply) = own_uploads::create(&caller, &target, headers).await?;
-    let upload = target.with("uploadId", id);
-    tokio::spawn(async move {
-        if caller.delete(&upload).await.is_err()
-            && let Err(error) = node.delete(&upload).await
-        {
-            tracing::warn!(object = %upload, %error, "cannot abort an empty trial upload");
-        }
-    });
+    tokio::spawn(own_uploads::abort(caller, target.with("uploadId", id)));
     let permit = Permit { origin_time: date::of_reply(&reply).unwrap_or_else(clock::unix_seconds), at };
     incoming.staging.recent.permits.insert(permit_key(incoming), permit);
     Ok((permit, reply))

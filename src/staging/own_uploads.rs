@@ -4,9 +4,11 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use http::HeaderMap;
 use moka::sync::Cache;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use crate::origin::{ClientError, S3Client};
 use crate::s3::{Target, fingerprint};
@@ -15,7 +17,10 @@ use crate::s3::{Target, fingerprint};
 const LIFE: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED: u64 = 200_000;
 const OPENING_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a Create goes on after its caller has gone, so that its upload can be aborted.
+const LINGER: Duration = Duration::from_secs(120);
 
+static LINGERING: Semaphore = Semaphore::const_new(1024);
 static OPENED: LazyLock<Cache<u128, ()>> =
     LazyLock::new(|| Cache::builder().max_capacity(MAX_REMEMBERED).time_to_live(LIFE).build());
 /// The keys of those whose ids are not known yet, by a random number.
@@ -33,15 +38,51 @@ fn name_of(key: &str, id: &str) -> u128 {
     fingerprint(&[key.as_bytes(), id.as_bytes()])
 }
 
+type Created = Result<(String, HeaderMap), ClientError>;
+
+/// A Create under way. Nobody else will learn its upload's id, so dropping it aborts the upload.
+struct Creating<'a> {
+    call: Option<BoxFuture<'static, Created>>,
+    client: &'a S3Client,
+    target: &'a Target,
+}
+
+impl Drop for Creating<'_> {
+    fn drop(&mut self) {
+        let Some(call) = self.call.take() else { return };
+        let (Ok(slot), Ok(runtime)) = (LINGERING.try_acquire(), tokio::runtime::Handle::try_current()) else { return };
+        let (client, target) = (self.client.clone(), self.target.clone());
+        runtime.spawn(async move {
+            let _held = slot;
+            if let Ok(Ok((id, _))) = tokio::time::timeout(LINGER, call).await {
+                abort(client, target.with("uploadId", id)).await;
+            }
+        });
+    }
+}
+
 /// As `S3Client::create_upload`.
-pub async fn create(
-    client: &S3Client,
-    target: &Target,
-    headers: HeaderMap,
-) -> Result<(String, HeaderMap), ClientError> {
+pub async fn create(client: &S3Client, target: &Target, headers: HeaderMap) -> Created {
     let opening = Opening(fastrand::u128(..));
     OPENING.send_modify(|all| drop(all.insert(opening.0, target.key.clone())));
-    client.create_upload(target, headers).await.inspect(|(id, _)| OPENED.insert(name_of(&target.key, id), ()))
+    let (caller, key) = (client.clone(), target.clone());
+    let call = async move {
+        let _opening = opening;
+        caller.create_upload(&key, headers).await.inspect(|(id, _)| OPENED.insert(name_of(&key.key, id), ()))
+    };
+    let mut creating = Creating { call: None, client, target };
+    let created = creating.call.insert(call.boxed()).await;
+    creating.call = None;
+    created
+}
+
+/// For an empty upload. Its opener may lack the right.
+pub async fn abort(opener: S3Client, upload: Target) {
+    if opener.delete(&upload).await.is_err()
+        && let Err(error) = S3Client::as_node(&opener.origin).delete(&upload).await
+    {
+        tracing::warn!(object = %upload, %error, "cannot abort an empty upload");
+    }
 }
 
 /// The ids of those among `listed`, which are pairs of a key and an id.

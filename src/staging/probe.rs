@@ -1,9 +1,9 @@
 //! Finds out by trying whether an origin can keep the promises. No store says which conditions it ignores.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{HeaderMap, Response, header};
 
 use crate::config::GuardChoice;
@@ -24,6 +24,8 @@ pub const DATA: Bytes =
 /// Time for the origin to begin on a request, and for a delete that it does not hold up.
 const RACE_PAUSE: Duration = Duration::from_millis(100);
 const DELETE_TIMEOUT: Duration = Duration::from_secs(2);
+/// Far longer than any node's probe takes.
+const LEFTOVER_AGE: Duration = Duration::from_secs(86_400);
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Unsupported {
@@ -115,6 +117,20 @@ pub async fn origin(
         let _ = tokio::time::timeout(TIMEOUT, client.delete(&probe.target)).await;
     }
     outcome.unwrap_or_else(|_| Err(Unsupported::Unknown("the origin did not answer in time".to_owned())))
+}
+
+/// Deletes the objects of probes that a stop or a reload has cut off.
+pub async fn remove_leftovers(client: &S3Client, prefix: &Prefix) -> Result<(), ClientError> {
+    let start = format!("{}{KEY_MARK}", prefix.key);
+    let is_number = |rest: &str| rest.len() == 16 && rest.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let mut objects = client.list(&prefix.bucket, &start);
+    while let Some(object) = objects.try_next().await? {
+        let is_old = SystemTime::now().duration_since(object.modified).is_ok_and(|age| age > LEFTOVER_AGE);
+        if is_old && object.size == DATA.len() as u64 && object.key.strip_prefix(&start).is_some_and(is_number) {
+            client.delete(&Target::object(&prefix.bucket, &object.key)).await?;
+        }
+    }
+    Ok(())
 }
 
 struct Probe<'a> {

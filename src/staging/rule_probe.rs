@@ -77,6 +77,15 @@ impl RuleProbe {
         }
     }
 
+    /// Only where the probe passes, as in a versioned bucket a delete would add to what is there.
+    pub async fn remove_leftovers(self: Arc<Self>) {
+        let has_passed = matches!(*self.verdict.borrow(), Some(Ok(_)));
+        let removing = tokio::time::timeout(probe::TIMEOUT, probe::remove_leftovers(&self.client, &self.prefix));
+        if has_passed && let Ok(Err(error)) = removing.await {
+            tracing::debug!(rule = self.rule.prefix, %error, "cannot remove what earlier probes left");
+        }
+    }
+
     async fn probe(&self) -> Result<Protocol, Unsupported> {
         let (origin, stage) = tokio::join!(
             probe::origin(&self.client, &self.prefix, self.rule.guard, self.rule.exclusive),

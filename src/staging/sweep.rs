@@ -8,7 +8,7 @@ use anyhow::Context;
 use serde::de::IgnoredAny;
 
 use crate::clock;
-use crate::origin::S3Client;
+use crate::origin::{S3Client, TrafficClass};
 use crate::staging::migrate::job::Job;
 use crate::staging::store::{
     DATA, Entry, Group, LEASES, MOVES, PARTS, StageError, Store, UPLOADS, UploadRecord, WRITES, WriteId,
@@ -64,7 +64,8 @@ impl Staging {
     }
 
     pub(super) async fn maintain(self: Arc<Self>, store: Arc<dyn Store>) {
-        let mut sweep_due = clock::now();
+        let started = clock::now();
+        let mut sweep_due = started;
         loop {
             let began = clock::now();
             // A move that keeps failing gives no sign of life, as another node may do better.
@@ -76,6 +77,12 @@ impl Staging {
                 }
             }
             if outcome.is_ok() && began >= sweep_due {
+                // Not at the start, when all of a cluster's nodes may be probing the origin.
+                if sweep_due > started {
+                    for probe in self.probes.load().iter().filter(|probe| probe.store.name() == store.name()) {
+                        tokio::spawn(TrafficClass::Background.scope(probe.clone().remove_leftovers()));
+                    }
+                }
                 sweep_due = began + ROUND * ROUNDS_PER_SWEEP;
                 outcome = self.sweep(&store, ORPHAN_AGE).await;
             }

@@ -25,13 +25,13 @@ async fn counted(rig: &Rig, request: Request) -> Result<(Reply, Vec<f64>)> {
 
 /// The shortcut declines when the kernel has dropped a page, or preempted a look at one. The full route puts that right.
 async fn by_shortcut(rig: &Rig, request: &Request) -> Result<(Reply, Vec<f64>)> {
-    let mut found = None;
-    let takes_it = async || {
-        found = Some(counted(rig, request.clone()).await?).filter(|(reply, _)| took_shortcut(reply));
-        Ok(found.is_some())
-    };
-    until(&format!("the shortcut takes {:?}", request.headers), takes_it).await?;
-    found.context("no reply")
+    for _ in 0..5 {
+        let outcome = counted(rig, request.clone()).await?;
+        if took_shortcut(&outcome.0) {
+            return Ok(outcome);
+        }
+    }
+    anyhow::bail!("the shortcut declines {:?}", request.headers)
 }
 
 #[tokio::test]

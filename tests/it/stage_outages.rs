@@ -49,7 +49,9 @@ async fn until_journal_is_empty(node: &Node) -> Result<()> {
 /// An outage may cut off a check of the bucket between its PUT and its DELETE. That leaves a line of text to the sweep.
 async fn until_only_checks_are_left(site: &Site, node: &Node) -> Result<()> {
     let is_check = |name: &str| {
-        site.near.data(&format!("near/stage/{name}")).is_some_and(|it| it.starts_with(b"nearside is checking"))
+        site.near
+            .data(&format!("near/stage/{name}"))
+            .is_some_and(|it| it.starts_with(b"nearside is checking what this stage"))
     };
     let left = || {
         let staged = site.staged(node).into_iter().filter(|name| !is_check(name));

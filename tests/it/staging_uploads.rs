@@ -248,18 +248,76 @@ async fn a_complete_that_landed_unconfirmed_succeeds_when_it_is_sent_again() -> 
     Ok(())
 }
 
+fn is_create(request: &Logged) -> bool {
+    request.is("POST", "data/k") && request.param("uploads").is_some()
+}
+
+fn is_by_node(request: &Logged) -> bool {
+    request.access_key.as_deref() == Some("node")
+}
+
+/// Completes a staged upload, and holds the reply to its move's Create.
+async fn hold_moves_create(site: &Site, via: &Client) -> Result<Gate> {
+    let gate = Gate::default();
+    site.far.fail(1, Fault::HoldReply(gate.clone()), |request| is_create(request) && is_by_node(request));
+    Upload::of(via, "data/k", pattern(1, SLOW)).await?.complete().await?.is(200);
+    until_held(&gate).await.map(|()| gate)
+}
+
 async fn a_delete_while_the_move_opens_its_upload_leaves_nothing(stage: Stage) -> Result<()> {
-    let ((site, node, via), gate) = (staging(stage).await?, Gate::default());
-    let is_mover = |request: &Logged| request.access_key.as_deref() == Some("node") && request.path == "data/k";
-    site.far.fail(1, Fault::HoldReply(gate.clone()), move |request| is_mover(request) && request.method == "POST");
-    Upload::of(&via, "data/k", pattern(1, SLOW)).await?.complete().await?.is(200);
-    until_held(&gate).await?;
+    let (site, node, via) = staging(stage).await?;
+    let gate = hold_moves_create(&site, &via).await?;
     via.delete("data/k").await?.is(204);
-    let has_looked = async || Ok(site.count(|request| is_mover(request) && request.status == Some(404)) > 0);
-    until("the mover has seen the delete", has_looked).await?;
-    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    until("the write is freed", async || Ok(site.staged(&node).is_empty())).await?;
     gate.open();
     site.until_clean(&node).await
+}
+
+#[tokio::test]
+async fn a_delete_while_the_move_notes_its_upload_leaves_nothing() -> Result<()> {
+    let ((site, node, via), noting) = (staging(Stage::Bucket).await?, Gate::default());
+    let is_note = |request: &Logged| request.method == "PUT" && request.path.contains("stage/moves/");
+    let opening = hold_moves_create(&site, &via).await?;
+    site.near.fail(1, Fault::HoldRequest(noting.clone()), is_note);
+    opening.open();
+    until_held(&noting).await?;
+    via.delete("data/k").await?.is(204);
+    tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+    noting.open();
+    let has_landed = || site.near.requests().iter().all(|request| !is_note(request) || request.status.is_some());
+    until("the note has landed", async || Ok(has_landed())).await?;
+    site.until_clean(&node).await
+}
+
+#[tokio::test]
+async fn a_client_that_hangs_up_leaves_no_upload_at_the_origin_that_it_cannot_abort() -> Result<()> {
+    let (site, node, via) = staging(Stage::Bucket).await?;
+    site.far.put("data/source", "source");
+    let hang_up_at = async |gate: Gate, request: Request| {
+        let call = begin(request);
+        until_held(&gate).await?;
+        call.abort();
+        node.until_zero("nearside_connections").await.map(|()| gate.open())
+    };
+    let hold = |store: &Store, matches: fn(&Logged) -> bool| {
+        let gate = Gate::default();
+        store.fail(1, Fault::HoldReply(gate.clone()), matches);
+        gate
+    };
+    hang_up_at(hold(&site.far, is_create), via.post("data/k", "").query("uploads", "")).await?;
+    site.until_clean(&node).await?;
+
+    // A copied part hands the upload to the origin, which takes a Create and then a note in the stage.
+    let saves_upload = |request: &Logged| request.method == "PUT" && request.path.contains("stage/uploads/");
+    for (store, matches) in [(&site.far, is_create as fn(&Logged) -> bool), (&site.near, saves_upload)] {
+        let upload = Upload::create(&via, "data/k").await?;
+        let copy = upload.part(1).header("x-amz-copy-source", "data/source");
+        hang_up_at(hold(store, matches), copy.clone()).await?;
+        copy.await?.is(200);
+        upload.request(Method::DELETE).await?.is(204);
+        site.until_clean(&node).await?;
+    }
+    Ok(())
 }
 
 #[tokio::test]

@@ -32,8 +32,8 @@ pub struct Job {
     saved: Mutex<Option<(MoveRecord, Instant)>>,
     /// Has a running move look whether its pointer is still there.
     pub interrupt: Notify,
-    /// Held while its upload is opened and noted. To break that off would leave the upload or the note behind.
-    pub opening: tokio::sync::Mutex<()>,
+    /// Held while a move notes its upload. A note that is broken off may land after the write has been freed.
+    pub noting: tokio::sync::Mutex<()>,
     pub progress: Arc<Progress>,
     pub stalls: StallWatch,
 }
@@ -54,7 +54,7 @@ impl Job {
             state: Mutex::new(MoveState::new(rank > 0)),
             saved: Mutex::default(),
             interrupt: Notify::new(),
-            opening: tokio::sync::Mutex::default(),
+            noting: tokio::sync::Mutex::default(),
             progress: Arc::new(Progress::new(write.record.size)),
             stalls: StallWatch::default(),
             write,

@@ -121,9 +121,9 @@ impl Job {
             }
             self.abandon_upload(client).await?;
         }
-        let _opening = self.opening.lock().await;
         let (id, _) = own_uploads::create(client, &self.target(), record.to.header_map()).await?;
         self.state().origin_upload_id = Some(id.clone());
+        let _noting = self.noting.lock().await;
         self.save_record(Duration::MAX).await;
         faults::crash_point("move_begun");
         Ok((self.target().with("uploadId", id), Vec::new()))

@@ -24,8 +24,8 @@ use crate::{clock, faults};
 
 /// A commit is signed within 15 minutes of its record's time, and the origin takes a signature for 15 more.
 const SETTLES_AFTER_S: u64 = 3600;
-/// How long a move that is to be broken off may take to open its upload, so that this can be aborted.
-const OPENING_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a move that is to be broken off may take over its note. The sweep frees one that lands later.
+const NOTING_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub enum Outcome {
     Freed,
@@ -143,7 +143,7 @@ impl<'a> Step<'a> {
             // The move's own object is no reason to break it off.
             let is_own = |head: HeaderMap| self.job.is_own_pointer(&head) || self.is_own_object(&head);
             if self.client.head(&self.job.target()).await.is_ok_and(|head| !head.is_some_and(is_own)) {
-                let _ = tokio::time::timeout(OPENING_TIMEOUT, self.job.opening.lock()).await;
+                let _ = tokio::time::timeout(NOTING_TIMEOUT, self.job.noting.lock()).await;
                 return;
             }
         }

@@ -13,11 +13,13 @@ use crate::staging::request::WriteRequest;
 use crate::staging::store::{Group, StageError, Store, UploadId, UploadRecord};
 use crate::staging::write_through::WriteThroughReason;
 use crate::staging::{admit, own_uploads};
+use crate::telemetry::trace;
 
 /// Of one key's uploads at the origin, when one of them may have been a hand-over.
 const MAX_UPLOADS_SEARCHED: usize = 16;
 
 /// An upload that is neither completed nor aborted.
+#[derive(Clone)]
 pub struct OpenUpload {
     pub store: Arc<dyn Store>,
     pub group: Group,
@@ -142,6 +144,21 @@ impl OpenUpload {
         }
         reason.count(&target);
         let (id, _) = own_uploads::create(&incoming.as_caller(), &target, record.to.header_map()).await?;
+        let noting = tokio::spawn(trace::carry(self.clone().offer(incoming.clone(), id, needs_home)));
+        let noted = noting.await.map_err(|_| S3Error::internal("The call was broken off."))?;
+        self.record = noted?.ok_or_else(no_such_upload)?;
+        Ok(self.at_origin().ok_or_else(no_such_upload)?)
+    }
+
+    /// Gives the record, which names the upload that counts. It needs a task of its own, or a hang-up would leave the
+    /// offered upload in no record.
+    async fn offer(
+        self,
+        incoming: WriteRequest,
+        id: String,
+        needs_home: bool,
+    ) -> Result<Option<UploadRecord>, StageError> {
+        let (staging, Self { store, group, record }) = (&incoming.staging, &self);
         // After a failure the upload stays open, as it may have been noted all the same.
         let noted = match staging.hand_over(store, group, record, &id).await {
             Err(_) if !needs_home => staging.hand_over_here(store, group, &id).await?,
@@ -149,10 +166,9 @@ impl OpenUpload {
         };
         // Another node may have done the same meanwhile.
         if noted.as_ref().is_none_or(|noted| noted.origin_upload_id.as_ref() != Some(&id)) {
-            let _ = incoming.as_caller().delete(&target.with("uploadId", id)).await;
+            own_uploads::abort(incoming.as_caller(), record.to.target().with("uploadId", id)).await;
         }
-        self.record = noted.ok_or_else(no_such_upload)?;
-        Ok(self.at_origin().ok_or_else(no_such_upload)?)
+        Ok(noted)
     }
 
     /// To be called under the upload's lock.
