@@ -170,7 +170,7 @@ async fn a_block_damaged_at_its_owner_is_fetched_again() -> Result<()> {
     let (path, data) = pool.put_owned_by(0, MIB).await?;
     pool.via(0).get(&path).await?.holds(&data);
     pool.settle().await?;
-    pool.nodes[0].blocks().iter().try_for_each(|block| block.flip(3))?;
+    pool.nodes[0].blocks().iter().find(|block| block.begins_with(&data[..32])).context("no block")?.flip(3)?;
     pool.via(1).get(&path).await?.holds(&data);
     assert_eq!(pool.nodes[0].metric("nearside_cache_damaged_blocks_total", &[]).await?, 1.0);
     Ok(())

@@ -134,7 +134,8 @@ async fn the_peer_port_gives_nothing_without_the_secret() -> Result<()> {
     assert!(pool.nodes[0].process.log().contains(&format!("cluster={}", port.addr())));
     assert!(Client::new(port.addr(), Some(keys("admin"))).post("hello", card.clone()).await.is_err());
     assert_eq!(call(port, (IN_THE_CLEAR, "not-the-secret-of-this-cluster"), "/hello", &card).await?, "");
-    assert_eq!(pool.nodes[0].metric("nearside_peer_strangers_total", &[]).await?, 2.0);
+    let strangers = async || pool.nodes[0].metric("nearside_peer_strangers_total", &[]).await;
+    until("both strangers are counted", async || Ok(strangers().await? == 2.0)).await?;
     assert!(call(port, MEMBER, "/hello", &card).await?.contains(r#""name":"node-0""#));
     assert!(call(port, MEMBER, "/read", "{").await?.contains("400 Bad Request"));
     assert!(call(port, MEMBER, "/from-the-future", "").await?.contains("501 Not Implemented"));

@@ -276,7 +276,9 @@ async fn the_longest_idle_connection_makes_way() -> Result<()> {
         connection.send(rig.via.head("data").build()?).await?.is(200);
         idle.push(connection);
     }
-    idle[0].send(rig.via.head("data").build()?).await?.is(200);
+    for index in (0..idle.len()).filter(|index| *index != 1) {
+        idle[index].send(rig.via.head("data").build()?).await?.is(200);
+    }
     until_served(rig.via.head("data")).await?;
     until("the longest idle one is closed", async || Ok(!idle[1].is_open().await)).await?;
     idle.remove(1);

@@ -37,8 +37,10 @@ fn both_ways(rig: &Rig, path: &str) -> [Request; 2] {
 
 #[tokio::test]
 async fn unanswered_reads_are_hedged_within_the_budget() -> Result<()> {
-    let (rig, seen) = (hedging_rig().await?, AtomicUsize::new(0));
-    rig.store.fail_always(Fault::HoldRequest(Gate::default()), move |_| seen.fetch_add(1, Relaxed) % 50 == 49);
+    let rig = hedging_rig().await?;
+    for path in ["data/49", "data/99", "data/149", "data/199"] {
+        rig.store.fail(1, Fault::HoldRequest(Gate::default()), on("GET", path));
+    }
     for path in (0..200).map(|number| format!("data/{number}")) {
         let data = rig.put(&path, KIB);
         rig.via.get(&path).await?.holds(&data);

@@ -20,11 +20,14 @@ async fn epoch(pool: &Pool, objects: &Objects, seed: u64) -> Result<usize> {
     let (via, mut order, mut hits) = (pool.via(0), objects.iter().collect::<Vec<_>>(), 0);
     fastrand::Rng::with_seed(seed).shuffle(&mut order);
     let mut connection = via.connect().await?;
-    for (path, data) in order {
-        let reply = connection.send(via.get(path).build()?).await?;
-        hits += usize::from(reply.holds(data).header("x-nearside-cache") == Some("hit"));
+    // Behind a slow disk, fills would otherwise pile up and take a third of so small a cache.
+    for batch in order.chunks(25) {
+        for (path, data) in batch {
+            let reply = connection.send(via.get(path).build()?).await?;
+            hits += usize::from(reply.holds(data).header("x-nearside-cache") == Some("hit"));
+        }
+        pool.settle().await?;
     }
-    pool.settle().await?;
     Ok(100 * hits / objects.len())
 }
 

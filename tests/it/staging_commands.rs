@@ -73,7 +73,9 @@ async fn status_and_metrics_follow_a_write(stage: Stage) -> Result<()> {
     assert_eq!(status["staging"]["holds_writes_on_disk"], stage == Stage::Disk);
     assert!(node.command(&["flush"]).await?.0);
     assert!(node.command(&["status"]).await?.1.contains("pending writes: none"));
-    for (metric, value) in [("pending_bytes", 0), ("stage_disk_used_bytes", 0), ("moved_bytes_total", SLOW)] {
+    // A flush does not wait for the data to be freed.
+    node.until_zero("nearside_stage_disk_used_bytes").await?;
+    for (metric, value) in [("pending_bytes", 0), ("moved_bytes_total", SLOW)] {
         assert_eq!(node.metric(&format!("nearside_{metric}"), &[]).await?, value as f64, "{metric}");
     }
     Ok(())

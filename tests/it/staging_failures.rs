@@ -17,7 +17,8 @@ on_both_stages!(
 
 async fn a_crash_at_any_step_loses_nothing(stage: Stage) -> Result<()> {
     let (site, mut node, _) = staging(stage).await?;
-    for (step, seed) in CRASH_STEPS.into_iter().zip(0..) {
+    // From the last, or the freeing of the write before could set off the crash that is meant for the next.
+    for (step, seed) in CRASH_STEPS.into_iter().rev().zip(0..) {
         for in_parts in
             [false, true].into_iter().filter(|in_parts| *in_parts || !matches!(step, "move_begun" | "part_moved"))
         {
@@ -125,7 +126,7 @@ async fn a_commit_that_lands_late_finds_its_data(stage: Stage) -> Result<()> {
     let (data, gate) = (pattern(1, SLOW), Gate::default());
     let upload = Upload::of(&via, "data/parts", data.clone()).await?;
     site.far.fail_always(Fault::HoldRequest(gate.clone()), is_commit);
-    node.set("commit_timeout_ms", 500).await?;
+    node.set("commit_timeout_ms", 2000).await?;
     let (put, complete) = tokio::join!(via.put("data/whole", data.clone()), upload.complete());
     put?.is_error(500, "InternalError");
     complete?.is_error(500, "InternalError");

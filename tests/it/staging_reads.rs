@@ -165,10 +165,14 @@ async fn a_reader_goes_on_from_the_origin_when_the_stage_frees_the_write() -> Re
     let (site, node, via) = slow_staging(Stage::Bucket).await?;
     let (data, gate) = (pattern(1, PART + 100), Gate::default());
     upload_in_parts(&via, "data/k", &data).await?.complete().await?.is(200);
+    let reads_first_part = |request: &Logged| request.header("range").is_some() && request.path.contains(".00001.");
+    let part = site.staged(&node).into_iter().find(|name| name.starts_with("data/") && name.contains(".00001."));
+    let part = part.context("no part")?;
+    let is_moving =
+        || site.near.requests().iter().any(|request| reads_first_part(request) && request.path.ends_with(&part));
+    until("the move has begun to read", async || Ok(is_moving())).await?;
     let second = site.node().await?;
-    site.near.fail(1, Fault::HoldBody(2 * MIB, gate.clone()), |request| {
-        request.header("range").is_some() && request.path.contains(".00001.")
-    });
+    site.near.fail(1, Fault::HoldBody(2 * MIB, gate.clone()), reads_first_part);
     let read = begin(second.client("admin").get("data/k"));
     until_held(&gate).await?;
     node.flush().await?;
