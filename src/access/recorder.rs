@@ -21,10 +21,10 @@ use crate::access::leftovers::{Left, Leftovers};
 use crate::access::reads::Reads;
 use crate::access::schedule::{HEARTBEAT_SECONDS, LEASE, LIVE_SECONDS};
 use crate::access::store::AccessStore;
-use crate::clock;
 use crate::origin::ClientError;
 use crate::s3::{Prefix, S3Error, from_base64, to_base64};
 use crate::telemetry::metrics;
+use crate::{clock, faults};
 
 const TICK: Duration = Duration::from_secs(1);
 const SAVE_SECONDS: u64 = 300;
@@ -132,7 +132,7 @@ impl Recorder {
         });
         if is_first {
             tracing::warn!("reads under {} are served but not noted, so archiving there is held back", self.prefix);
-            let _ = timeout(MARK_TIMEOUT, self.mark_on_disk()).await;
+            let _ = timeout(faults::duration_or("mark_timeout_ms", MARK_TIMEOUT), self.mark_on_disk()).await;
         }
     }
 

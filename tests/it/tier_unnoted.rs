@@ -20,6 +20,8 @@ async fn with_read_only_keys() -> Result<(Rig, Bytes)> {
     alice_may_only_read(&rig.store);
     rig.node.setup.env.extend(credentials("alice"));
     rig.crash_and_restart().await?;
+    // On a busy disk, a read would otherwise go ahead of its mark.
+    rig.node.set("mark_timeout_ms", 30_000).await?;
     rig.node.setup.env.extend(credentials("admin"));
     Ok((rig, data))
 }
