@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use http::{Request, Response, StatusCode};
+use http::{Request, Response, StatusCode, header};
 use hyper::body::Incoming;
 
 use crate::api::Proxy;
@@ -19,7 +19,7 @@ use crate::metadata::invalidation::Invalidation;
 use crate::net::checksummed::Checksummed;
 use crate::net::transport::Transport;
 use crate::net::{Body, Connection, Handler, error_response, receive};
-use crate::s3::{ByteStream, S3Error};
+use crate::s3::{ByteStream, HeadersExt, S3Error};
 use crate::staging::migrate::block_push::BlockPush;
 use crate::staging::store::DiskCall;
 use crate::telemetry::{metrics, trace};
@@ -78,6 +78,10 @@ impl Handler for PeerPort {
             other => other,
         };
         let mut response = answered.unwrap_or_else(|error| error_response(&error, |element| element));
+        // Or the caller's next call could take this connection just as it is closed.
+        if !response.status().is_success() && connection.has_unread_body.load(Relaxed) {
+            response.headers_mut().set(header::CONNECTION, "close");
+        }
         response.headers_mut().insert(INFO_STAMP, self.proxy.sources.cluster.info().stamp().into());
         response
     }

@@ -37,13 +37,13 @@ async fn call(port: &Port, caller: ([u8; 32], &str), path: &str, body: &str) -> 
 }
 
 /// The same with more lines in the request's head.
-pub async fn call_with(
-    port: &Port,
-    (ours, secret): ([u8; 32], &str),
-    path: &str,
-    headers: &str,
-    body: &str,
-) -> Result<String> {
+pub async fn call_with(port: &Port, caller: ([u8; 32], &str), path: &str, headers: &str, body: &str) -> Result<String> {
+    let request =
+        format!("POST {path} HTTP/1.1\r\n{headers}connection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+    exchange(port, caller, &request).await
+}
+
+async fn exchange(port: &Port, (ours, secret): ([u8; 32], &str), request: &str) -> Result<String> {
     let mut stream = TcpStream::connect(port.addr()).await?;
     let (mut theirs, mut given) = ([0; 32], [0; 32]);
     stream.write_all(&[&b"NEARSIDE"[..], &ours].concat()).await?;
@@ -54,8 +54,6 @@ pub async fn call_with(
     }
     assert_eq!(given[..], proof(SECRET, "callee", [&ours, &theirs], port.addr().port()));
     let (mut stream, mut answer) = (after_handshake(stream, ours), String::new());
-    let request =
-        format!("POST {path} HTTP/1.1\r\n{headers}connection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len());
     stream.write_all(request.as_bytes()).await?;
     stream.flush().await?;
     stream.read_to_string(&mut answer).await?;
@@ -125,6 +123,14 @@ impl StandIn {
         node.client("admin").get("data/k").await?.holds("bytes");
         Ok(node)
     }
+}
+
+#[tokio::test]
+async fn a_refusal_that_leaves_a_body_unread_says_that_the_connection_ends() -> Result<()> {
+    let pool = Pool::set_up(1, |_, setup| setup.tables += CLEAR).await?;
+    let reply = exchange(&pool.ports[0], MEMBER, "POST /read HTTP/1.1\r\ncontent-length: 999999999\r\n\r\n{").await?;
+    assert!(reply.contains("400 Bad Request") && reply.to_lowercase().contains("connection: close"), "{reply}");
+    Ok(())
 }
 
 #[tokio::test]
