@@ -17,6 +17,8 @@ pub struct Health {
     pub failure: Option<Failure>,
     /// Since this time, in Unix seconds, the node has served reads of which the bucket shows no sign.
     pub unnoted_since: Option<u64>,
+    /// That is not yet on disk, so reads wait.
+    pub is_marking: bool,
 }
 
 /// A rule whose notes do not reach the bucket, as `/status` has it.

@@ -21,10 +21,10 @@ use crate::access::leftovers::{Left, Leftovers};
 use crate::access::reads::Reads;
 use crate::access::schedule::{HEARTBEAT_SECONDS, LEASE, LIVE_SECONDS};
 use crate::access::store::AccessStore;
+use crate::clock;
 use crate::origin::ClientError;
 use crate::s3::{Prefix, S3Error, from_base64, to_base64};
 use crate::telemetry::metrics;
-use crate::{clock, faults};
 
 const TICK: Duration = Duration::from_secs(1);
 const SAVE_SECONDS: u64 = 300;
@@ -36,9 +36,10 @@ const MARGIN_SECONDS: u64 = 3600;
 const SAVE_TIMEOUT: Duration = Duration::from_secs(60);
 /// For a save that holds up the start or the shutdown.
 const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a read waits for a registration, and then for the mark on disk. pyarrow gives up after 3 s.
+/// How long a read waits for a registration. pyarrow gives up after 3 s.
 const REGISTRATION_TIMEOUT: Duration = Duration::from_millis(1500);
-const MARK_TIMEOUT: Duration = Duration::from_millis(500);
+/// A busy disk takes seconds to sync the mark of unnoted reads. One that takes this long has failed.
+const MARK_TIMEOUT: Duration = Duration::from_secs(30);
 const NO_ANSWER: &str = "the store did not answer in time";
 
 const MAX_USES_IN_REGISTRATION: usize = 16 << 10;
@@ -83,7 +84,10 @@ impl Recorder {
             node: node.to_owned(),
             reads: Reads::new(),
             saver: saver.into(),
-            health: watch::Sender::new(Health { failure: None, unnoted_since: left.lapsed.then(clock::unix_seconds) }),
+            health: watch::Sender::new(Health {
+                unnoted_since: left.lapsed.then(clock::unix_seconds),
+                ..Health::default()
+            }),
             leftovers_file: leftovers_file.to_owned(),
             heartbeat_id: new_id(),
             is_awaited: false.into(),
@@ -103,6 +107,10 @@ impl Recorder {
         }
         if !self.has_unnoted_reads() {
             Box::pin(self.await_registration()).await;
+        }
+        if self.health.borrow().is_marking {
+            let is_safe = |health: &Health| !health.is_marking || health.unnoted_since.is_none();
+            drop(self.health.subscribe().wait_for(is_safe).await);
         }
         Ok(())
     }
@@ -126,28 +134,33 @@ impl Recorder {
         let is_first = self.health.send_if_modified(|health| {
             let is_first = health.unnoted_since.is_none() && !is_covered();
             if is_first {
-                health.unnoted_since = Some(clock::unix_seconds());
+                (health.unnoted_since, health.is_marking) = (Some(clock::unix_seconds()), true);
             }
             is_first
         });
         if is_first {
             tracing::warn!("reads under {} are served but not noted, so archiving there is held back", self.prefix);
-            let _ = timeout(faults::duration_or("mark_timeout_ms", MARK_TIMEOUT), self.mark_on_disk()).await;
+            // A task of its own, as other reads wait for it even if this one's client hangs up.
+            let (marking, health) = (self.mark_on_disk(), self.health.clone());
+            tokio::spawn(async move {
+                let _ = timeout(MARK_TIMEOUT, marking).await;
+                health.send_modify(|health| health.is_marking = false);
+            });
         }
     }
 
     /// So that neither a crash nor a restart hides unnoted reads.
-    async fn mark_on_disk(&self) {
-        let (prefix, health) = (self.prefix.clone(), self.health.subscribe());
+    fn mark_on_disk(&self) -> impl Future<Output = ()> + use<> {
+        let (prefix, health, file) = (self.prefix.clone(), self.health.subscribe(), self.leftovers_file.clone());
         let mark = move |leftovers: &mut Leftovers| {
             let left = Left { lapsed: health.borrow().unnoted_since.is_some(), ..leftovers.take(&prefix) };
             leftovers.set(&prefix, left);
         };
-        Leftovers::update(&self.leftovers_file, mark).await;
+        async move { Leftovers::update(&file, mark).await }
     }
 
     pub fn failing(&self) -> Option<FailingRule> {
-        let Health { failure, unnoted_since } = self.health.borrow().clone();
+        let Health { failure, unnoted_since, .. } = self.health.borrow().clone();
         let cause = failure.map(|failure| failure.cause).or(unnoted_since.map(|_| NO_ANSWER.to_owned()))?;
         let cause = format!("cannot write to {}: {cause}", self.store);
         Some(FailingRule { prefix: self.prefix.to_string(), cause, has_unnoted_reads: unnoted_since.is_some() })
@@ -155,7 +168,7 @@ impl Recorder {
 
     /// What a peer should record. That puts off all archiving, so an outage first gets time to pass.
     pub fn to_relay(&self) -> Option<Unnoted> {
-        let Health { failure, unnoted_since } = self.health.borrow().clone();
+        let Health { failure, unnoted_since, .. } = self.health.borrow().clone();
         let since = unnoted_since?;
         let is_lasting = failure.is_some_and(|failure| failure.is_denied)
             || clock::unix_seconds().saturating_sub(since) > LIVE_SECONDS

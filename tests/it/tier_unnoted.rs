@@ -1,5 +1,6 @@
 //! A node that cannot write its notes serves reads all the same, and nothing that it served is archived.
 
+use rustix::fs::{CWD, Mode, mkfifoat};
 use sha2::{Digest, Sha256};
 
 use crate::support::pool::{Pool, credentials};
@@ -20,8 +21,6 @@ async fn with_read_only_keys() -> Result<(Rig, Bytes)> {
     alice_may_only_read(&rig.store);
     rig.node.setup.env.extend(credentials("alice"));
     rig.crash_and_restart().await?;
-    // On a busy disk, a read would otherwise go ahead of its mark.
-    rig.node.set("mark_timeout_ms", 30_000).await?;
     rig.node.setup.env.extend(credentials("admin"));
     Ok((rig, data))
 }
@@ -53,6 +52,28 @@ async fn read_only_keys_serve_reads_and_hold_archiving_back() -> Result<()> {
     let report = tier(&rig, 1, &[]).await?;
     assert!(report["known_after_cause"].as_str().unwrap().contains("served reads that it did not note"), "{report}");
     assert_eq!(report["known_after"], date(0));
+    Ok(())
+}
+
+#[tokio::test]
+async fn no_read_goes_ahead_of_its_mark_on_a_slow_disk() -> Result<()> {
+    let (mut rig, data) = with_read_only_keys().await?;
+    go_to_day(&rig.node, 51).await?;
+    // The node reads the file before it writes it, and a pipe keeps it waiting.
+    let file = rig.node.setup.path("state/access.json");
+    let stored = std::fs::read(&file)?;
+    std::fs::remove_file(&file)?;
+    mkfifoat(CWD, &file, Mode::RWXU)?;
+    let first = begin(rig.via.get("data/idle"));
+    until("a read is unnoted", async || Ok(rig.node.process.log().contains("served but not noted"))).await?;
+    let second = begin(rig.via.get("data/idle"));
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    assert!(!first.is_finished() && !second.is_finished());
+    first.abort();
+    std::fs::write(&file, stored)?;
+    second.await??.holds(&data);
+    rig.node.process.kill()?;
+    assert_eq!(due_on_day_61(&rig, &["--ignore-lost-nodes"]).await?, 0);
     Ok(())
 }
 
