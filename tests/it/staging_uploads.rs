@@ -252,6 +252,10 @@ fn is_create(request: &Logged) -> bool {
     request.is("POST", "data/k") && request.param("uploads").is_some()
 }
 
+fn saves_upload(request: &Logged) -> bool {
+    request.method == "PUT" && request.path.contains("stage/uploads/")
+}
+
 fn is_by_node(request: &Logged) -> bool {
     request.access_key.as_deref() == Some("node")
 }
@@ -308,7 +312,6 @@ async fn a_client_that_hangs_up_leaves_no_upload_at_the_origin_that_it_cannot_ab
     site.until_clean(&node).await?;
 
     // A copied part hands the upload to the origin, which takes a Create and then a note in the stage.
-    let saves_upload = |request: &Logged| request.method == "PUT" && request.path.contains("stage/uploads/");
     for (store, matches) in [(&site.far, is_create as fn(&Logged) -> bool), (&site.near, saves_upload)] {
         let upload = Upload::create(&via, "data/k").await?;
         let copy = upload.part(1).header("x-amz-copy-source", "data/source");
@@ -318,6 +321,24 @@ async fn a_client_that_hangs_up_leaves_no_upload_at_the_origin_that_it_cannot_ab
         site.until_clean(&node).await?;
     }
     Ok(())
+}
+
+#[tokio::test]
+async fn an_abort_does_not_overtake_the_hand_over_of_a_client_that_hung_up() -> Result<()> {
+    let ((site, node, via), noting) = (staging(Stage::Bucket).await?, Gate::default());
+    site.far.put("data/source", "source");
+    let upload = Upload::create(&via, "data/k").await?;
+    site.near.fail(1, Fault::HoldRequest(noting.clone()), saves_upload);
+    let copy = begin(upload.part(1).header("x-amz-copy-source", "data/source"));
+    until_held(&noting).await?;
+    copy.abort();
+    node.until_zero("nearside_connections").await?;
+    let abort = begin(upload.request(Method::DELETE));
+    tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+    assert!(!abort.is_finished());
+    noting.open();
+    abort.await??.is(204);
+    site.until_clean(&node).await
 }
 
 #[tokio::test]

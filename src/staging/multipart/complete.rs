@@ -284,7 +284,7 @@ async fn complete_at_origin(
     parts: Vec<Part>,
     document: Bytes,
 ) -> Result<Reply, UploadError> {
-    let upload = open.hand_to_origin(incoming, reason).await?;
+    let upload = open.hand_to_origin(incoming, reason, None).await?;
     let sent = Transfer::new(incoming.as_caller(), &open.store)
         .caching(incoming.cache_writer())
         .parts(&upload, parts, true)

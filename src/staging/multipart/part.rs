@@ -70,8 +70,8 @@ async fn hand_to_origin(
     open: &OpenUpload,
     reason: WriteThroughReason,
 ) -> Result<Target, ClientError> {
-    let _lock = incoming.staging.recent.lock(&open.group).await;
-    Ok(OpenUpload::require(incoming).await?.hand_to_origin(incoming, reason).await?)
+    let lock = incoming.staging.recent.lock(&open.group).await;
+    Ok(OpenUpload::require(incoming).await?.hand_to_origin(incoming, reason, Some(lock)).await?)
 }
 
 async fn reserve(

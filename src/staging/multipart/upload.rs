@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use http::StatusCode;
+use tokio::sync::OwnedMutexGuard;
 
 use crate::origin::{ClientError, S3Client};
 use crate::s3::{Operation, S3Error, Target};
@@ -120,11 +122,13 @@ impl OpenUpload {
         self.record.at_origin()
     }
 
-    /// To be called under the upload's lock.
+    /// To be called under the upload's lock. A caller that a hang-up can drop passes it in, so that no close overtakes
+    /// the hand-over.
     pub async fn hand_to_origin(
         &mut self,
         incoming: &WriteRequest,
         reason: WriteThroughReason,
+        lock: Option<OwnedMutexGuard<()>>,
     ) -> Result<Target, UploadError> {
         if let Some(upload) = self.at_origin() {
             return Ok(upload);
@@ -144,7 +148,8 @@ impl OpenUpload {
         }
         reason.count(&target);
         let (id, _) = own_uploads::create(&incoming.as_caller(), &target, record.to.header_map()).await?;
-        let noting = tokio::spawn(trace::carry(self.clone().offer(incoming.clone(), id, needs_home)));
+        let offering = self.clone().offer(incoming.clone(), id, needs_home).inspect(|_| drop(lock));
+        let noting = tokio::spawn(trace::carry(offering));
         let noted = noting.await.map_err(|_| S3Error::internal("The call was broken off."))?;
         self.record = noted?.ok_or_else(no_such_upload)?;
         Ok(self.at_origin().ok_or_else(no_such_upload)?)
