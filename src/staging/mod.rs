@@ -12,6 +12,7 @@ pub mod guard;
 pub mod holders;
 pub mod hurry;
 pub mod keep_alive;
+pub mod linger;
 pub mod lookup;
 pub mod losses;
 pub mod migrate;

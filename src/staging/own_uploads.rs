@@ -12,6 +12,7 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::origin::{ClientError, S3Client};
 use crate::s3::{Target, fingerprint};
+use crate::staging::linger::linger;
 
 /// Longer than a listing takes. One that is still open by then, and is no move's, has leaked and should be seen.
 const LIFE: Duration = Duration::from_secs(60);
@@ -40,27 +41,6 @@ fn name_of(key: &str, id: &str) -> u128 {
 
 type Created = Result<(String, HeaderMap), ClientError>;
 
-/// A Create under way. Nobody else will learn its upload's id, so dropping it aborts the upload.
-struct Creating<'a> {
-    call: Option<BoxFuture<'static, Created>>,
-    client: &'a S3Client,
-    target: &'a Target,
-}
-
-impl Drop for Creating<'_> {
-    fn drop(&mut self) {
-        let Some(call) = self.call.take() else { return };
-        let (Ok(slot), Ok(runtime)) = (LINGERING.try_acquire(), tokio::runtime::Handle::try_current()) else { return };
-        let (client, target) = (self.client.clone(), self.target.clone());
-        runtime.spawn(async move {
-            let _held = slot;
-            if let Ok(Ok((id, _))) = tokio::time::timeout(LINGER, call).await {
-                abort(client, target.with("uploadId", id)).await;
-            }
-        });
-    }
-}
-
 /// As `S3Client::create_upload`.
 pub async fn create(client: &S3Client, target: &Target, headers: HeaderMap) -> Created {
     let opening = Opening(fastrand::u128(..));
@@ -70,10 +50,16 @@ pub async fn create(client: &S3Client, target: &Target, headers: HeaderMap) -> C
         let _opening = opening;
         caller.create_upload(&key, headers).await.inspect(|(id, _)| OPENED.insert(name_of(&key.key, id), ()))
     };
-    let mut creating = Creating { call: None, client, target };
-    let created = creating.call.insert(call.boxed()).await;
-    creating.call = None;
-    created
+    // Once the caller has gone, nobody else will learn the upload's id.
+    let finish = |call: BoxFuture<'static, Created>| {
+        let (client, target) = (client.clone(), target.clone());
+        async move {
+            if let Ok(Ok((id, _))) = tokio::time::timeout(LINGER, call).await {
+                abort(client, target.with("uploadId", id)).await;
+            }
+        }
+    };
+    linger(call.boxed(), &LINGERING, finish).await
 }
 
 /// For an empty upload. Its opener may lack the right.

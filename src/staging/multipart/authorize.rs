@@ -40,10 +40,8 @@ async fn at_origin(incoming: &WriteRequest, open: &OpenUpload) -> Result<HeaderM
         let unasked = |error| S3Error::unavailable(format!("The origin cannot be asked about this call: {error}."));
         let upload = to.target().with("uploadId", created.map_err(unasked)?.0);
         let outcome = send(&incoming, &upload).await;
-        if (outcome.is_err() || incoming.call.method != http::Method::DELETE)
-            && let Err(error) = node.delete(&upload).await
-        {
-            tracing::warn!(object = %upload, %error, "cannot abort an empty trial upload");
+        if outcome.is_err() || incoming.call.method != http::Method::DELETE {
+            own_uploads::abort(node, upload).await;
         }
         outcome
     }));

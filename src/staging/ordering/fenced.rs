@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use http::{Method, header};
 use tokio::sync::Semaphore;
@@ -12,30 +11,14 @@ use crate::metadata::effect::Effect;
 use crate::metadata::fence::Fence;
 use crate::origin::{OriginRequest, Payload, SendError, SendErrorKind, hang_up};
 use crate::s3::{Operation, Reply, collect, headers, once, xml};
+use crate::staging::linger::linger;
 use crate::staging::request::WriteRequest;
-use crate::telemetry::trace;
 
 /// How long a call goes on after its client has hung up. Otherwise anybody could leave a refusal in doubt.
 const LINGER: Duration = Duration::from_secs(5);
 static LINGERING: Semaphore = Semaphore::const_new(256);
 /// The reply to a DeleteObjects repeats each key, with an error at worst.
 const MAX_DELETE_REPLY_BYTES: usize = 32 << 20;
-
-type Sending = BoxFuture<'static, Result<Reply, SendError>>;
-
-struct Lingering(Option<Sending>);
-
-impl Drop for Lingering {
-    fn drop(&mut self) {
-        let runtime = tokio::runtime::Handle::try_current();
-        if let (Some(sending), Ok(slot), Ok(runtime)) = (self.0.take(), LINGERING.try_acquire(), runtime) {
-            runtime.spawn(trace::carry(async move {
-                let _held = slot;
-                drop(tokio::time::timeout(LINGER, hang_up::after_hang_up(sending)).await);
-            }));
-        }
-    }
-}
 
 impl WriteRequest {
     /// Sends `request`, as the caller, in place of the client's own call.
@@ -83,10 +66,8 @@ impl WriteRequest {
             fence.finalize(reply.status());
             Ok(reply)
         };
-        let mut lingering = Lingering(None);
-        let outcome = lingering.0.insert(sending.boxed()).await;
-        lingering.0 = None;
-        outcome
+        let finish = |sending| tokio::time::timeout(LINGER, hang_up::after_hang_up(sending)).map(drop);
+        linger(sending.boxed(), &LINGERING, finish).await
     }
 }
 
