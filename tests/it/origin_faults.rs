@@ -194,7 +194,7 @@ async fn one_cut_costs_the_reader_nothing() -> Result<()> {
 async fn a_forwarded_body_that_is_cut_does_not_look_whole() -> Result<()> {
     let rig = Rig::start().await?;
     rig.put("data/k", MIB);
-    rig.node.set("origin_deadline_divisor", 100).await?;
+    rig.node.set("origin_deadline_divisor", 25).await?;
     rig.store.fail_always(Fault::CutBody(1000), |_| true);
     assert!(rig.via.get("data/k").header("cache-control", "no-store").await.is_err());
     Ok(())

@@ -53,11 +53,7 @@ async fn until_only_checks_are_left(site: &Site, node: &Node) -> Result<()> {
             .data(&format!("near/stage/{name}"))
             .is_some_and(|it| it.starts_with(b"nearside is checking what this stage"))
     };
-    let left = || {
-        let staged = site.staged(node).into_iter().filter(|name| !is_check(name));
-        staged.chain(site.far.open_uploads("data")).collect::<Vec<_>>()
-    };
-    until("nothing is left behind", async || Ok(left().is_empty())).await.with_context(|| left().join(" "))
+    site.until_clean_but_for(node, is_check).await
 }
 
 /// The test's client never tries again.

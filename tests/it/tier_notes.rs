@@ -9,7 +9,11 @@ async fn read_on_day_51() -> Result<Rig> {
     rig.put("data/idle", SIZE);
     rig.put_warm("data/read", SIZE).await?;
     go_to_day(&rig.node, 51).await?;
-    rig.via.get("data/read").await?.is(200).source("hit");
+    let read = async || {
+        rig.via.get("data/read").await?.is(200).source("hit");
+        Ok(())
+    };
+    until_saved_after(&rig.node, read).await?;
     Ok(rig)
 }
 

@@ -189,7 +189,13 @@ impl Site {
 
     /// Waits until neither the stage nor an open upload at the origin holds anything.
     pub async fn until_clean(&self, node: &Node) -> Result<()> {
-        let left = || [self.staged(node), self.far.open_uploads("data")].concat();
+        self.until_clean_but_for(node, |_| false).await
+    }
+
+    /// Passes over the things in the stage whose names `may_stay` picks.
+    pub async fn until_clean_but_for(&self, node: &Node, may_stay: impl Fn(&str) -> bool) -> Result<()> {
+        let staged = || self.staged(node).into_iter().filter(|name| !may_stay(name));
+        let left = || staged().chain(self.far.open_uploads("data")).collect::<Vec<_>>();
         until("nothing is left behind", async || Ok(left().is_empty())).await.with_context(|| left().join(" "))
     }
 

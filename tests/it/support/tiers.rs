@@ -66,9 +66,13 @@ pub async fn stop(node: &mut Node) -> Result<()> {
 
 /// Moves the node's clock to that many days from now, and waits until it has saved what it had.
 pub async fn go_to_day(node: &Node, day: u64) -> Result<()> {
+    until_saved_after(node, async || node.set("clock_offset_s", day * DAY).await).await
+}
+
+pub async fn until_saved_after(node: &Node, cause: impl AsyncFnOnce() -> Result<()>) -> Result<()> {
     let saves = async || node.metric("nearside_access_saves_total", &[]).await;
     let before = saves().await?;
-    node.set("clock_offset_s", day * DAY).await?;
+    cause().await?;
     until("the node has saved", async || Ok(saves().await? > before)).await
 }
 
