@@ -287,7 +287,9 @@ impl Recorder {
             tracing::warn!(cause, "cannot save access notes in {}; they are kept and tried again", self.store);
         }
         self.health.send_modify(|health| {
-            has_caught_up = failure.is_none() && !saver.is_lapsed && health.unnoted_since.take().is_some();
+            // A heartbeat or a lease's last page says nothing of the reads that came while it was sent.
+            let is_all_noted = !saver.is_lapsed && (saver.lease.is_some() || self.reads.unsaved_count() == 0);
+            has_caught_up = failure.is_none() && is_all_noted && health.unnoted_since.take().is_some();
             health.failure = failure;
         });
         if has_caught_up {

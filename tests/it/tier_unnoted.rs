@@ -70,6 +70,7 @@ async fn no_read_goes_ahead_of_its_mark_on_a_slow_disk() -> Result<()> {
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
     assert!(!first.is_finished() && !second.is_finished());
     first.abort();
+    until("the first has hung up", async || Ok(rig.node.metric("nearside_connections", &[]).await? == 1.0)).await?;
     std::fs::write(&file, stored)?;
     second.await??.holds(&data);
     rig.node.process.kill()?;
@@ -118,6 +119,24 @@ async fn a_registration_that_hangs_holds_up_no_read() -> Result<()> {
     assert_eq!(gate.arrivals(), 1);
     assert_eq!(due_on_day_61(&rig, &[]).await?, 0);
     gate.open();
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_slow_heartbeat_does_not_pass_for_the_registration_of_a_read() -> Result<()> {
+    let (mut rig, data) = idle_rig_by_tag().await?;
+    rig.crash_and_restart().await?;
+    go_to_day(&rig.node, 50).await?;
+    let (heartbeat, registration) = (Gate::default(), Gate::default());
+    rig.store.fail(1, Fault::HoldRequest(heartbeat.clone()), is_note);
+    rig.node.set("clock_offset_s", 51 * DAY).await?;
+    until_held(&heartbeat).await?;
+    rig.via.get("data/idle").await?.holds(&data);
+    rig.store.fail(1, Fault::HoldRequest(registration.clone()), is_note);
+    heartbeat.open();
+    until_held(&registration).await?;
+    rig.node.process.kill()?;
+    assert_eq!(due_on_day_61(&rig, &["--ignore-lost-nodes"]).await?, 0);
     Ok(())
 }
 
