@@ -79,7 +79,7 @@ impl Handler for PeerPort {
         };
         let mut response = answered.unwrap_or_else(|error| error_response(&error, |element| element));
         // Or the caller's next call could take this connection just as it is closed.
-        if !response.status().is_success() && connection.has_unread_body.load(Relaxed) {
+        if connection.has_unread_body.load(Relaxed) {
             response.headers_mut().set(header::CONNECTION, "close");
         }
         response.headers_mut().insert(INFO_STAMP, self.proxy.sources.cluster.info().stamp().into());
