@@ -19,6 +19,7 @@ use crate::staging::store::StageError;
 pub const TIMEOUT: Duration = Duration::from_secs(120);
 /// In the key of every object that a probe writes.
 pub const KEY_MARK: &str = ".nearside-probe-";
+const COPY_SUFFIX: &str = "-copy";
 pub const DATA: Bytes =
     Bytes::from_static(b"nearside is checking what this store can do. This object can be deleted.\n");
 /// Time for the origin to begin on a request, and for a delete that it does not hold up.
@@ -122,11 +123,14 @@ pub async fn origin(
 /// Deletes the objects of probes that a stop or a reload has cut off.
 pub async fn remove_leftovers(client: &S3Client, prefix: &Prefix) -> Result<(), ClientError> {
     let start = format!("{}{KEY_MARK}", prefix.key);
-    let is_number = |rest: &str| rest.len() == 16 && rest.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let is_own = |rest: &str| {
+        let number = rest.strip_suffix(COPY_SUFFIX).unwrap_or(rest);
+        number.len() == 16 && number.bytes().all(|byte| byte.is_ascii_hexdigit())
+    };
     let mut objects = client.list(&prefix.bucket, &start);
     while let Some(object) = objects.try_next().await? {
         let is_old = SystemTime::now().duration_since(object.modified).is_ok_and(|age| age > LEFTOVER_AGE);
-        if is_old && object.size == DATA.len() as u64 && object.key.strip_prefix(&start).is_some_and(is_number) {
+        if is_old && object.size == DATA.len() as u64 && object.key.strip_prefix(&start).is_some_and(is_own) {
             client.delete(&Target::object(&prefix.bucket, &object.key)).await?;
         }
     }
@@ -274,7 +278,7 @@ impl Probe<'_> {
 
     async fn is_copyable(&self) -> Result<bool, Unsupported> {
         let Target { bucket, key, .. } = &self.target;
-        let copy = Target::object(bucket, &format!("{key}-copy"));
+        let copy = Target::object(bucket, &format!("{key}{COPY_SUFFIX}"));
         let direct = S3Client::put_request(&copy).await.map_err(ClientError::from)?;
         let direct = direct.with_header(headers::COPY_SOURCE, format!("{bucket}/{}", encode_path(key)));
         let is_copied = self.is_allowed_directly(direct).await;

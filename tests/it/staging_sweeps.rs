@@ -123,14 +123,15 @@ async fn only_old_objects_of_probes_leave_the_rules_prefix() -> Result<()> {
     let (recent, other_size, other_name, left) = ("0".repeat(16), "1".repeat(16), "2 notes", "f".repeat(16));
     site.far.put(&path(&recent), TEXT);
     site.far.behave(|store| store.date_offset_s = -2 * DAY as i64);
-    for (rest, text) in [(&*other_size, "mine"), (other_name, TEXT), (&left, TEXT)] {
+    let copy = format!("{left}-copy");
+    for (rest, text) in [(&*other_size, "mine"), (other_name, TEXT), (&left, TEXT), (&copy, TEXT)] {
         site.far.put(&path(rest), text);
     }
     let mut hours = 0;
     let is_swept = async || {
         hours += 1;
         node.set("clock_offset_s", hours * 3600).await?;
-        Ok(site.far.data(&path(&left)).is_none())
+        Ok([&left, &copy].iter().all(|rest| site.far.data(&path(rest)).is_none()))
     };
     until("the leftover is gone", is_swept).await?;
     assert!([&recent, &other_size, other_name].iter().all(|rest| site.far.data(&path(rest)).is_some()));
